@@ -1,0 +1,155 @@
+"""The options of an engine. `Client(model, **options)` takes the same names."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from calotype.errors import InvalidRequestError
+
+CHOICES = {
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "attention_backend": ("auto", "triton", "torch"),
+    "scheduling_policy": ("shortest", "fifo"),
+    "load_format": ("safetensors", "random"),
+}
+_MAY_BE_ZERO = ("request_batch_max_wait_ms", "max_restarts", "encoder_cache_mb")
+
+
+@dataclass(frozen=True)
+class DiffusionConfig:
+    """docs/api.md explains each option. `None` means "choose for this device"."""
+
+    model: str
+    revision: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    attention_backend: str = "auto"
+    compile: bool = False
+    num_threads: int | None = None
+    trust_remote_code: bool = False
+    load_format: str = "safetensors"
+
+    step_execution: bool | None = None
+    scheduling_policy: str = "shortest"
+    max_num_seqs: int = 32
+    max_num_batched_tokens: int | None = None
+    request_batching: bool = False
+    request_batch_max_wait_ms: float = 0.0
+
+    kv_cache_pages: int | None = None
+    page_size: int = 64
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+    encoder_cache_mb: int = 256
+    max_loras: int = 8
+
+    data_parallel_size: int = 1
+    tensor_parallel_size: int = 1
+    sequence_parallel_size: int = 1
+    cfg_parallel_size: int = 1
+
+    max_queue_size: int = 1024
+    max_model_len: int = 262_144
+    max_pixels: int = 4096 * 4096
+    max_input_pixels: int = 8192 * 8192
+    max_frames: int = 1025
+    max_steps: int = 1000
+    max_outputs: int = 16
+    max_references: int = 16
+    max_prompt_chars: int = 32_000
+    max_message_bytes: int = 16 * 2**20
+
+    startup_timeout: float = 1800.0
+    step_timeout: float = 600.0
+    kv_transfer_timeout: float = 5.0
+    max_restarts: int = 3
+
+    socket_path: str | None = None
+    profile_dir: str = "."
+    log_prompts: bool = False
+    family: str | None = None
+    diffusion_model_runner_cls: str | None = None
+    engine_backend: Any = "default"
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked(field.name, str(field.type), getattr(self, field.name)))
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise InvalidRequestError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}")
+        if self.cfg_parallel_size > 2:
+            raise InvalidRequestError("cfg_parallel_size must be 1 or 2: guidance has two branches")
+        if self.gpu_memory_utilization > 1:
+            raise InvalidRequestError("gpu_memory_utilization is a fraction and must be at most 1")
+        if self.page_size < 16 or self.page_size & (self.page_size - 1):
+            raise InvalidRequestError(f"page_size must be a power of two from 16 up, not {self.page_size}")
+
+    @classmethod
+    def from_options(cls, model: str | os.PathLike[str], **options: Any) -> DiffusionConfig:
+        """Like the constructor, but a misspelt option suggests the near one."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options.keys() - set(known):
+            raise unknown_name("option", name, known)
+        return cls(model=os.fspath(model) if isinstance(model, os.PathLike) else model, **options)
+
+    @property
+    def replica_size(self) -> int:
+        """The workers that compute one forward together."""
+        return self.tensor_parallel_size * self.sequence_parallel_size * self.cfg_parallel_size
+
+    @property
+    def world_size(self) -> int:
+        return self.data_parallel_size * self.replica_size
+
+    @property
+    def max_resident_requests(self) -> int:
+        """How many requests may hold pages: a full batch, and as many again that were passed over."""
+        return 2 * self.max_num_seqs
+
+    @property
+    def max_rows_per_request(self) -> int:
+        """Two branches for each output of a chunked request, and a context per branch and expert."""
+        return 2 * self.max_outputs + 4
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InvalidRequestError:
+    """The error for a name that is not among `known`."""
+    names = sorted(known)
+    near = difflib.get_close_matches(name, names, n=1) or [other for other in names if len(name) > 3 and name in other]
+    hint = f"did you mean {near[0]!r}?" if near else f"the known ones are {', '.join(names)}"
+    return InvalidRequestError(f"unknown {kind} {name!r}; {hint}")
+
+
+def _checked(name: str, annotation: str, value: Any) -> Any:
+    """`value` as the plain type that `annotation` names."""
+    kind = annotation.removesuffix(" | None")
+    if kind == "Any" or (value is None and kind != annotation):
+        return value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name in ("dtype", "device") and type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
+    if name in CHOICES:
+        if value not in CHOICES[name]:
+            raise InvalidRequestError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}")
+        return value
+    if kind == "str":
+        if not isinstance(value, str) or not value:
+            raise InvalidRequestError(f"{name} must be a non-empty string, not {value!r}")
+        return value
+    if kind == "bool":
+        if not isinstance(value, bool):
+            raise InvalidRequestError(f"{name} must be True or False, not {value!r}")
+        return value
+    is_number = isinstance(value, numbers.Integral if kind == "int" else numbers.Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value) or value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
+        sign = "non-negative" if name in _MAY_BE_ZERO else "positive"
+        raise InvalidRequestError(f"{name} must be a {sign} {'integer' if kind == 'int' else 'number'}, not {value!r}")
+    return int(value) if kind == "int" else float(value)
