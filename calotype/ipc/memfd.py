@@ -1,0 +1,80 @@
+"""Host memory behind anonymous files. Nothing has a name, so nothing outlives its processes."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+import uuid
+import weakref
+
+import numpy as np
+
+from calotype.handle import HandleKind, MemfdAddress, TensorHandle
+
+_NAME = "calotype"
+_FIXED_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+
+
+class StaleHandleError(OSError):
+    """The memory behind a handle has been released, or never was what the handle says."""
+
+
+def create(kind: HandleKind, dtype: str, shape: tuple[int, ...], content: np.ndarray | None = None) -> TensorHandle:
+    """Own new memory: sealed around the bytes of `content`, or writable, zero and untouched."""
+    descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    handle = _own(descriptor, uuid.uuid4().hex, kind, dtype, shape)
+    os.ftruncate(descriptor, handle.nbytes)
+    if content is not None:
+        remaining = content.data
+        while remaining:
+            remaining = remaining[os.write(descriptor, remaining) :]
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _FIXED_SIZE | (0 if content is None else fcntl.F_SEAL_WRITE))
+    return handle
+
+
+def adopt(handle: TensorHandle) -> TensorHandle:
+    """Become an owner of another process's memory, without copying it."""
+    return _own(_open(handle), handle.key, handle.kind, handle.dtype, handle.shape)
+
+
+def read_into(handle: TensorHandle, target: np.ndarray) -> None:
+    """Copy the content into the flat bytes `target`."""
+    with open(_open(handle), "rb") as file:
+        file.readinto(target.data)
+
+
+def attach(handle: TensorHandle, *, writable: bool) -> mmap.mmap:
+    """Map live memory. Drop the result rather than closing it: tensors over a closed map crash their reader."""
+    descriptor = _open(handle, os.O_RDWR if writable else os.O_RDONLY)
+    try:
+        return mmap.mmap(descriptor, handle.nbytes, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+    finally:
+        os.close(descriptor)
+
+
+def _own(descriptor: int, key: str, kind: HandleKind, dtype: str, shape: tuple[int, ...]) -> TensorHandle:
+    try:
+        address = MemfdAddress(os.getpid(), descriptor, os.fstat(descriptor).st_ino)
+        handle = TensorHandle(key, kind, dtype, shape, memfd=address)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    weakref.finalize(handle, os.close, descriptor).atexit = False
+    return handle
+
+
+def _open(handle: TensorHandle, flags: int = os.O_RDONLY) -> int:
+    assert handle.memfd is not None
+    path = f"/proc/{handle.memfd.pid}/fd/{handle.memfd.fd}"
+    try:
+        if not os.readlink(path).lstrip("/").startswith(f"memfd:{_NAME}"):
+            raise FileNotFoundError("it is not a tensor")
+        descriptor = os.open(path, flags | os.O_NONBLOCK)
+    except OSError as error:
+        raise StaleHandleError(f"cannot open the shared memory of process {handle.memfd.pid}: {error}") from error
+    status = os.fstat(descriptor)
+    if (status.st_ino, status.st_size) != (handle.memfd.inode, handle.nbytes):
+        os.close(descriptor)
+        raise StaleHandleError(f"process {handle.memfd.pid} holds no tensor that matches this handle")
+    return descriptor

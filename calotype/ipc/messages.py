@@ -1,0 +1,225 @@
+"""Every message, grouped by receiver, and the envelope that carries it: msgpack `[version, {type, ...}]`."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from calotype.config import DiffusionConfig
+from calotype.cycle import DiffusionSchedulerOutput
+from calotype.handle import TensorHandle
+from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RequestOutput, RunnerOutput
+from calotype.request import Inputs
+
+PROTOCOL_VERSION = 1
+
+
+class ProtocolError(ValueError):
+    """Bytes that are not a message for this receiver."""
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+# Shared by both links.
+
+
+class Hello(Message):
+    """The first message of a client or worker: a ROUTER cannot address a peer until it has spoken."""
+
+    pid: int
+
+
+class Phase(Message):
+    """What start-up is doing now."""
+
+    name: str
+
+
+class Call(Message):
+    """Run a worker method."""
+
+    call_id: int
+    method: str
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    timeout: float | None = None
+    unique_reply_rank: int | None = None
+
+
+class Reply(Message):
+    """The one answer to a message with a `call_id`."""
+
+    call_id: int
+    value: Any = None
+    handle: TensorHandle | None = None
+    error: str | None = None
+    error_type: str | None = None
+
+
+class Release(Message):
+    """The receiver may free these handles of its own."""
+
+    keys: list[str]
+
+
+class Shutdown(Message):
+    pass
+
+
+# To the engine process, from a client.
+
+
+class Submit(Message):
+    call_id: int
+    request_id: str
+    prompt: str | None
+    arguments: dict[str, Any] = {}
+    inputs: Inputs = {}
+    emit_progress: bool = False
+
+
+class Abort(Message):
+    request_id: str
+
+
+class Control(Message):
+    call_id: int
+    action: Literal["stats", "sleep", "wake_up", "drain", "start_profile", "stop_profile", "latents"]
+    argument: str | None = None
+
+
+class CancelCall(Message):
+    call_id: int
+
+
+# To a client.
+
+
+class Welcome(Message):
+    """The engine is ready. `arguments` names what a request may pass to this model."""
+
+    engine_pid: int
+    config: DiffusionConfig
+    pipeline: str
+    output_kind: str
+    arguments: list[str]
+    known_words: list[str]
+
+
+class Output(Message):
+    output: RequestOutput
+
+
+class Failure(Message):
+    """The end of one request or, without an id, of the engine."""
+
+    error_type: str
+    error: str
+    request_id: str | None = None
+
+
+# To a worker.
+
+
+class Start(Message):
+    """Load the model. `store` is the file through which the ranks of a replica find each other."""
+
+    config: DiffusionConfig
+    model_path: str
+    runner_class: str
+    rank: int
+    store: str
+    cancel_flag: TensorHandle
+
+
+class AllocatePool(Message):
+    num_pages: int
+
+
+class Step(Message):
+    output: DiffusionSchedulerOutput
+
+
+# To the engine, from a worker.
+
+
+class Loaded(Message):
+    """`default_pages` is `None` where the pool is to be sized from measured memory."""
+
+    device: str
+    dtype: str
+    attention_backend: str
+    cache_roles: list[str]
+    default_pages: int | None
+    report: dict[str, Any] = {}
+
+
+class PoolReady(Message):
+    """`pool` lets other replicas copy this rank's pages."""
+
+    pool: TensorHandle | None = None
+
+
+class StepDone(Message):
+    """From a replica's first rank. `loads` tells, for each load that has ended on all ranks, whether it worked."""
+
+    step_id: int
+    output: BatchRunnerOutput
+    forwards: int = 0
+    seconds: float = 0.0
+    loads: dict[str, bool] = {}
+
+
+class Progress(Message):
+    """A step or chunk from inside a whole-request cycle."""
+
+    request_id: str
+    output: DiffusionOutput
+
+
+class Decoded(Message):
+    """The result of a large decode that ran beside later steps. `step_id` is the cycle that started it."""
+
+    step_id: int
+    output: RunnerOutput
+
+
+class Broken(Message):
+    """This worker cannot go on. `failed` names the requests to blame; `error_type` is set for a bad set-up."""
+
+    error: str
+    error_type: str | None = None
+    failed: list[str] = []
+
+
+FromClient = Hello | Submit | Abort | Call | Control | CancelCall | Release | Shutdown
+ToClient = Phase | Welcome | Reply | Output | Failure
+ToWorker = Start | AllocatePool | Step | Call | Release | Shutdown
+FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | Progress | Decoded | Reply | Broken
+
+M = TypeVar("M")
+
+_ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode((PROTOCOL_VERSION, message))
+
+
+class Decoder(Generic[M]):
+    """Decodes the messages of one receiver, checking the type of every field."""
+
+    def __init__(self, messages: Any) -> None:
+        self._body = msgspec.msgpack.Decoder(messages)
+
+    def __call__(self, data: bytes) -> M:
+        try:
+            version, body = _ENVELOPE.decode(data)
+            if version != PROTOCOL_VERSION:
+                raise ValueError(f"the peer speaks protocol {version} and this release speaks {PROTOCOL_VERSION}")
+            return self._body.decode(body)
+        except (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise ProtocolError(f"bad message: {error}") from error

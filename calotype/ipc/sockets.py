@@ -1,0 +1,109 @@
+"""ZeroMQ sockets with safe options, the folder that holds their files, and a way to wake a poll."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import zmq
+
+MAX_SOCKET_PATH = 107
+_PREFIX = "calotype-run-"
+
+T = TypeVar("T")
+S = TypeVar("S", bound=zmq.Socket)
+
+
+def bind_router(socket: S, path: str | Path) -> S:
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # otherwise undeliverable messages vanish
+    socket.bind(f"ipc://{path}")
+    return socket
+
+
+def connect_dealer(context: zmq.Context, path: str | Path, identity: bytes | None = None) -> zmq.Socket:
+    socket = context.socket(zmq.DEALER)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.SNDHWM, 0)  # a send must never block; queue limits bound what is sent
+    socket.setsockopt(zmq.RECONNECT_IVL, 10)
+    if identity is not None:
+        socket.setsockopt(zmq.ROUTING_ID, identity)
+    socket.connect(f"ipc://{path}")
+    return socket
+
+
+class SocketFolder:
+    """A fresh private folder. Its owner locks it, so one that is unlocked was left by a killed process."""
+
+    def __init__(self) -> None:
+        sweep_socket_folders()
+        while True:
+            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_root()))
+            with contextlib.suppress(FileNotFoundError):
+                self._lock: int | None = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                if self.path.exists():  # another start may have swept it before the lock
+                    return
+                os.close(self._lock)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            shutil.rmtree(self.path, ignore_errors=True)
+            os.close(self._lock)
+            self._lock = None
+
+
+def sweep_socket_folders() -> None:
+    """Remove this user's folders whose owners have died."""
+    for path in _root().glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if os.fstat(lock).st_uid == os.getuid():
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path)
+            finally:
+                os.close(lock)
+
+
+def _root() -> Path:
+    usual = tempfile.gettempdir()
+    return Path(usual if len(os.fsencode(usual)) < MAX_SOCKET_PATH - 50 else "/tmp")
+
+
+class Mailbox(Generic[T]):
+    """Hands items to a thread that sleeps in a poll on `fileno()`.
+
+    `put` takes no lock, so finalizers may call it from anywhere.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._bell = os.fdopen(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+b", buffering=0)
+
+    def fileno(self) -> int:
+        return self._bell.fileno()
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        with contextlib.suppress(ValueError):  # closed: nobody is left to wake
+            self._bell.write(_ONE)
+
+    def drain(self) -> Iterator[T]:
+        if not self._bell.closed:
+            self._bell.read(8)
+        while self._items:
+            yield self._items.popleft()
+
+    def close(self) -> None:
+        self._bell.close()
+
+
+_ONE = (1).to_bytes(8, "little")

@@ -1,0 +1,82 @@
+"""Arrays, pictures and torch tensors into handles and back, over whichever transport suits them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from calotype.handle import TensorHandle
+from calotype.ipc import memfd
+
+if TYPE_CHECKING:
+    import torch
+
+
+def export(value: np.ndarray | Image.Image | torch.Tensor) -> TensorHandle:
+    """A handle to a copy of `value`, which lives as long as the handle. Pictures are RGB or RGBA.
+
+    A CUDA tensor stays on its GPU where CUDA IPC works, and goes through host memory elsewhere.
+    """
+    if isinstance(value, Image.Image):
+        pixels = np.asarray(value if value.mode in ("RGB", "RGBA") else value.convert("RGBA"))
+        return memfd.create("picture", "uint8", pixels.shape, _flat_bytes(pixels))
+    if isinstance(value, np.ndarray):
+        native = value.astype(value.dtype.newbyteorder("="), order="C", copy=False)
+        return memfd.create("numpy", native.dtype.name, native.shape, _flat_bytes(native))
+
+    import torch
+
+    from calotype.ipc import cuda
+
+    tensor = value.detach()
+    if tensor.is_cuda and tensor.numel() and cuda.works(tensor.device):
+        return cuda.export(tensor.clone(memory_format=torch.contiguous_format))
+    content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return memfd.create("torch", str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), content)
+
+
+def read(handle: TensorHandle) -> Any:
+    """A private copy of what was exported: an array, a PIL picture or a torch tensor."""
+    if handle.kind == "torch":
+        return read_tensor(handle)
+    array = read_array(handle)
+    return Image.fromarray(array) if handle.kind == "picture" else array
+
+
+def read_array(handle: TensorHandle) -> np.ndarray:
+    array = np.empty(handle.shape, handle.dtype)
+    memfd.read_into(handle, _flat_bytes(array))
+    return array
+
+
+def read_tensor(handle: TensorHandle) -> torch.Tensor:
+    """A private copy of any handle as a torch tensor, on the device where it was."""
+    import torch
+
+    if handle.cuda is not None:
+        tensor = attach_tensor(handle).clone()
+        torch.cuda.current_stream(tensor.device).synchronize()  # the owner may free it once we return
+        return tensor
+    tensor = torch.empty(handle.shape, dtype=getattr(torch, handle.dtype))
+    memfd.read_into(handle, tensor.reshape(-1).view(torch.uint8).numpy())
+    return tensor
+
+
+def attach_tensor(handle: TensorHandle, *, writable: bool = False) -> torch.Tensor:
+    """The owner's live memory, not a copy."""
+    import torch
+
+    if handle.cuda is not None:
+        from calotype.ipc import cuda
+
+        return cuda.attach(handle)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
+        flat = torch.frombuffer(memfd.attach(handle, writable=writable), dtype=getattr(torch, handle.dtype))
+    return flat.view(handle.shape)
+
+
+def _flat_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)

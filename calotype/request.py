@@ -1,0 +1,135 @@
+"""A request as it enters the engine, and the plan that intake adds to it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from calotype.handle import TensorHandle
+from calotype.kv import DiffusionKVRequest
+
+Inputs = dict[str, TensorHandle | list[TensorHandle]]
+
+
+@dataclass
+class DiffusionSamplingParams:
+    """A call's arguments. `None` means unset; whatever has no field here goes in `extra_args`."""
+
+    height: int | None = None
+    width: int | None = None
+    num_frames: int | None = None
+    num_inference_steps: int | None = None
+    sigmas: list[float] | None = None
+    timesteps: list[float] | None = None
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    true_cfg_scale: float | None = None
+    max_sequence_length: int | None = None
+    num_outputs_per_prompt: int | None = None
+    seed: int | None = None
+    output_type: str | None = None
+    output_device: str | None = None
+    lora: Any = None
+    quality: str | None = None
+    vae_tiling: bool | None = None
+    preview_every: int | None = None
+    extra_args: dict[str, Any] = field(default_factory=dict)
+
+    # Not arguments of a call: where the schedule starts, and what intake concluded.
+    step_index: int = 0
+    guidance_scale_provided: bool = False
+    guidance_scale_2_provided: bool = False
+    do_classifier_free_guidance: bool = False
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> DiffusionSamplingParams:
+        named = {name: value for name, value in arguments.items() if name in _ARGUMENT_FIELDS}
+        return cls(**named, extra_args={name: value for name, value in arguments.items() if name not in named})
+
+    def arguments(self) -> dict[str, Any]:
+        """The inverse of `from_arguments`, without the unset fields."""
+        named = {name: value for name in _ARGUMENT_FIELDS if (value := getattr(self, name)) is not None}
+        return named | self.extra_args
+
+    @property
+    def num_steps(self) -> int:
+        """The length of the schedule, however it was given."""
+        schedule = self.timesteps if self.timesteps is not None else self.sigmas
+        return len(schedule) if schedule is not None else self.num_inference_steps or 0
+
+    @property
+    def seeds(self) -> list[int]:
+        """One per output."""
+        assert self.seed is not None, "intake settles the seed"
+        return [self.seed + output for output in range(self.num_outputs_per_prompt or 1)]
+
+
+_FIELDS = [field.name for field in dataclasses.fields(DiffusionSamplingParams)]
+_ARGUMENT_FIELDS = tuple(_FIELDS[: _FIELDS.index("extra_args")])
+
+
+@dataclass(frozen=True)
+class LoRAFile:
+    """One adapter. `fingerprint` changes whenever the file does."""
+
+    path: str
+    fingerprint: str
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One stretch of a chunked video: the tokens of history that it reads, and its own."""
+
+    history_len: int
+    target_len: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a request will cost, in tokens of a forward, and what its family worked out for the workers.
+
+    A chunked request runs its whole schedule once per chunk and is decoded chunk by chunk.
+    `details` belongs to the family: token ids, sizes, cache keys.
+    """
+
+    step_tokens: int = 1
+    encode_tokens: int = 0
+    decode_tokens: int = 0
+    chunks: tuple[Chunk, ...] = ()
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class DiffusionRequest:
+    """One prompt with its arguments. Pictures and tensors go in `inputs`, by argument name."""
+
+    request_id: str
+    prompt: str | None = None
+    sampling_params: DiffusionSamplingParams = field(default_factory=DiffusionSamplingParams)
+    inputs: Inputs = field(default_factory=dict)
+    priority: int = 0
+    use_step_execution: bool = True
+    emit_request_lifecycle: bool = False
+    emit_progress: bool = False
+
+    # Filled in by intake and routing.
+    plan: Plan = field(default_factory=Plan)
+    loras: tuple[LoRAFile, ...] = ()
+    lora_int_id: int | None = None
+    batch_compatibility_key: tuple[Any, ...] | None = None
+    diffusion_kv_requests: tuple[DiffusionKVRequest, ...] = ()
+    kv_sender_info: dict[str, Any] | None = None
+
+    @property
+    def total_steps(self) -> int:
+        """The denoising steps that it will run, over all chunks."""
+        sampling = self.sampling_params
+        return sampling.num_steps * max(1, len(self.plan.chunks)) - sampling.step_index
+
+    def handles(self, name: str) -> list[TensorHandle]:
+        """The input `name` as a list, empty if it was not given."""
+        value = self.inputs.get(name, [])
+        return value if isinstance(value, list) else [value]
