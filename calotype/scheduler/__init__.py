@@ -1,0 +1,33 @@
+"""Who runs next and in which pages. Integers in, integers out: no torch, no I/O, no knowledge of models."""
+
+from calotype.cycle import (
+    CachedRequestData,
+    DiffusionSchedulerOutput,
+    KVConnectorMetadata,
+    KVPrefetchJob,
+    NewRequestData,
+    validate_new_request_data_identity,
+)
+from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest
+from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamplingParamsKey
+from calotype.scheduler.scheduler import BaseScheduler, RequestScheduler, StepScheduler
+from calotype.scheduler.state import Capacity, DiffusionRequestStatus, SchedulerRequestState
+
+__all__ = [
+    "BaseScheduler",
+    "CachedRequestData",
+    "Capacity",
+    "DiffusionKVMetadata",
+    "DiffusionKVRequest",
+    "DiffusionRequestStatus",
+    "DiffusionSchedulerOutput",
+    "KVConnectorMetadata",
+    "KVPrefetchJob",
+    "NewRequestData",
+    "RequestBatchSamplingParamsKey",
+    "RequestScheduler",
+    "SchedulerRequestState",
+    "StepBatchSamplingParamsKey",
+    "StepScheduler",
+    "validate_new_request_data_identity",
+]
