@@ -1,0 +1,32 @@
+"""What an attention backend provides."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from calotype.attention.plan import AttentionMetadata
+
+
+class Writes(NamedTuple):
+    """The packed tokens to store, and the slot of each. Both are int64."""
+
+    tokens: Tensor
+    slots: Tensor
+
+
+class AttentionImpl(Protocol):
+    """One layer's kernels. Inputs are [tokens, heads, head_size]; `cache` is [pages, page, 2, heads, head_size]."""
+
+    def store(self, key: Tensor, value: Tensor, cache: Tensor, writes: Writes) -> None: ...
+
+    def attend(
+        self, query: Tensor, key: Tensor | None, value: Tensor | None, cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor: ...
+
+
+class AttentionBackend(Protocol):
+    name: str
+
+    def create_impl(self, softmax_scale: float) -> AttentionImpl: ...

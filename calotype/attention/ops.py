@@ -1,0 +1,92 @@
+"""The memory-bound chains of a transformer block, in torch here and as one Triton kernel each in `triton_ops`.
+
+`x` is [tokens, width] unless said otherwise, and results have its dtype. Modulation tensors are [slots, width]
+and may be float32 whatever `x` is. `index` picks each token's slot, or is None if there is only one.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, silu
+
+__all__ = ["gated_residual", "norm_modulate", "norm_rope", "swiglu", "use_triton"]
+
+_kernels: ModuleType | None = None
+
+
+def use_triton(enabled: bool) -> None:
+    """Choose for the whole process. `torch.compile` always traces the torch forms, which it fuses itself."""
+    global _kernels
+    _kernels = importlib.import_module("calotype.attention.triton_ops") if enabled else None
+
+
+def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
+    """Layer norm without weights, times (1 + scale), plus shift."""
+    if not torch.compiler.is_compiling() and _kernels is not None:
+        return _kernels.norm_modulate(x, scale, shift, index, eps)
+    dtype, width = torch.promote_types(x.dtype, scale.dtype), x.shape[-1]
+    gain = scale.to(dtype) + 1
+    shift = None if shift is None else shift.to(dtype)
+    if index is None:  # one slot is an ordinary affine norm, which takes a single pass
+        bias = None if shift is None else shift.reshape(width)
+        return layer_norm(x.to(dtype), (width,), gain.reshape(width), bias, eps).to(x.dtype)
+    normed = layer_norm(x.to(dtype), (width,), eps=eps)
+    if shift is None:
+        return normed.mul_(gain.index_select(0, index)).to(x.dtype)
+    return shift.index_select(0, index).addcmul_(normed, gain.index_select(0, index)).to(x.dtype)
+
+
+def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
+    """x + gate * update, as a new tensor."""
+    if not torch.compiler.is_compiling() and _kernels is not None:
+        return _kernels.gated_residual(x, update, gate, index)
+    return torch.addcmul(x, gate if index is None else gate.index_select(0, index), update).to(x.dtype)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """SiLU of the first half of each token, times the second half."""
+    if not torch.compiler.is_compiling() and _kernels is not None:
+        return _kernels.swiglu(x)
+    gate, value = x.chunk(2, dim=-1)
+    return silu(gate).mul_(value)
+
+
+def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
+    """RMS norm of each head of `x` [tokens, heads, head_size], unless `weight` is None; then rotation of its pairs.
+
+    `rope` is float32 [tokens, head_size / 2, 2] and holds (cos, sin).
+    """
+    if torch.compiler.is_compiling():
+        return _traceable_norm_rope(x, weight, rope, eps)
+    if _kernels is not None:
+        return _kernels.norm_rope(x, weight, rope, eps)
+    turns = _as_complex(rope).unsqueeze(1)
+    if weight is None:
+        rotated = _as_complex(x.float().unflatten(-1, (-1, 2))) * turns
+    else:
+        # vector_norm reads x once and writes no squares; everything after the first product is in place.
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        normed = (x * norms.square().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
+        rotated = _as_complex(normed.unflatten(-1, (-1, 2))).mul_(turns)
+    return torch.view_as_real(rotated).flatten(-2).to(x.dtype)
+
+
+def _as_complex(pairs: Tensor) -> Tensor:
+    *outer_strides, inner_stride = pairs.stride()
+    if inner_stride != 1 or pairs.storage_offset() % 2 or any(stride % 2 for stride in outer_strides):
+        pairs = pairs.clone(memory_format=torch.contiguous_format)
+    return torch.view_as_complex(pairs)
+
+
+def _traceable_norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
+    """Inductor generates no code for complex numbers."""
+    normed = x.float()
+    if weight is not None:
+        normed = normed * torch.rsqrt(normed.square().mean(-1, keepdim=True) + eps) * weight
+    real, imaginary = normed.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = rope.unsqueeze(1).unbind(-1)
+    return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), dim=-1).flatten(-2).to(x.dtype)

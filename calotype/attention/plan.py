@@ -1,0 +1,106 @@
+"""One launch of attention in terms that every backend understands: where keys lie and which queries see them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calotype.attention.rows import DiffusionPagedAttentionRow, FullAttentionSpans, Spans
+
+
+class RowKeys(NamedTuple):
+    """Where a row's queries and keys are. Every query of the row sees all its stored and zero keys.
+
+    The `num_stored` keys in pages are the positions before `fresh_position` and then, if there are more,
+    those after the fresh tokens.
+    """
+
+    first_token: int
+    query_len: int
+    fresh_position: int
+    num_stored: int
+    num_zero_keys: int
+    blocks: tuple[int, ...]
+
+    def stored_positions(self) -> np.ndarray:
+        positions = np.arange(self.num_stored)
+        positions[self.fresh_position :] += self.query_len
+        return positions
+
+
+class Segment(NamedTuple):
+    """Queries `start` to `end` of a row, counted from its first fresh token.
+
+    They see the row's first `num_fresh_keys` fresh keys; causal ones only up to their own.
+    """
+
+    start: int
+    end: int
+    num_fresh_keys: int
+    causal: bool
+
+
+@dataclass(eq=False)
+class AttentionMetadata:
+    """What the layers of one cache group attend over. It lasts as long as its prepared batch.
+
+    `fault` says why these rows cannot serve these layers. It is raised only if such a layer runs.
+    `kernel_inputs` belongs to the backend, which fills it on first use.
+    """
+
+    rows: tuple[RowKeys, ...]
+    segments: tuple[tuple[Segment, ...], ...]
+    block_table: Tensor
+    cross: bool = False
+    fault: str | None = None
+    kernel_inputs: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class PagedPiecewisePlan:
+    """Each row's queries, cut into causal and full segments by `spans`."""
+
+    spans: FullAttentionSpans
+    segments: tuple[tuple[Segment, ...], ...]
+
+
+def plan_piecewise(rows: Sequence[DiffusionPagedAttentionRow], spans: FullAttentionSpans) -> PagedPiecewisePlan:
+    if len(spans.full_attn_spans) != len(rows):
+        raise ValueError(f"full_attn_spans describes {len(spans.full_attn_spans)} rows, but the batch has {len(rows)}")
+    return PagedPiecewisePlan(spans, tuple(map(_cut, rows, spans.full_attn_spans)))
+
+
+def _cut(row: DiffusionPagedAttentionRow, spans: Spans) -> tuple[Segment, ...]:
+    if row.fresh_end != row.seq_len:
+        raise ValueError(f"piecewise attention needs the fresh tokens to end at seq_len, unlike {row}")
+    if spans and spans[-1][1] > row.seq_len:
+        raise ValueError(f"the span {spans[-1]} reaches beyond seq_len {row.seq_len}")
+    segments = []
+    done = 0
+    for span_start, span_end in spans:
+        start, end = max(span_start - row.kv_start_pos, 0), span_end - row.kv_start_pos
+        if end <= 0:
+            continue
+        if start > done:
+            segments.append(Segment(done, start, start, causal=True))
+        segments.append(Segment(start, end, end, causal=False))
+        done = end
+    if done < row.query_len:
+        segments.append(Segment(done, row.query_len, row.query_len, causal=True))
+    return tuple(segments)
+
+
+def slots_of(blocks: Sequence[int], positions: np.ndarray, block_size: int) -> np.ndarray:
+    """The index of each position among all the pool's tokens."""
+    return np.asarray(blocks, np.int64)[positions // block_size] * block_size + positions % block_size
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """`array` on `device`. Copying from pinned memory lets the host run on while the device is still busy."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,84 @@
+"""Seeded comparisons of the fused chains with their formulas in float64."""
+
+import random
+
+import torch
+
+from calotype.attention import ops
+
+# Relative to 1 + |expected|: a few roundings in each dtype.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+EPS = 1e-2  # large enough that a chain which forgot it would fail
+
+
+def exact_norm_modulate(x, scale, shift, index, eps):
+    slots = torch.zeros(len(x), dtype=torch.int64) if index is None else index
+    centred = x - x.mean(-1, keepdim=True)
+    normed = centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
+    return normed * (1 + scale[slots]) + (0 if shift is None else shift[slots])
+
+
+def exact_gated_residual(x, update, gate, index):
+    return x + (gate if index is None else gate[index]) * update
+
+
+def exact_swiglu(x):
+    gate, value = x.chunk(2, dim=1)
+    return gate / (1 + (-gate).exp()) * value
+
+
+def exact_norm_rope(x, weight, rope, eps):
+    if weight is not None:
+        x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+    cos, sin, result = rope[:, None, :, 0], rope[:, None, :, 1], torch.empty_like(x)
+    result[..., 0::2] = x[..., 0::2] * cos - x[..., 1::2] * sin
+    result[..., 1::2] = x[..., 0::2] * sin + x[..., 1::2] * cos
+    return result
+
+
+EXACT = {
+    "norm_modulate": exact_norm_modulate,
+    "gated_residual": exact_gated_residual,
+    "swiglu": exact_swiglu,
+    "norm_rope": exact_norm_rope,
+}
+
+
+def random_arguments(seed, dtype, device="cpu"):
+    """Arguments for each chain. Every tensor is a view into a wider one whose other elements are NaN."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+
+    def view(rows, width, dtype=dtype):
+        before, after = rng.choice([(0, 0), (16, 32), (3, 2)])
+        wide = torch.full((rows, before + width + after), torch.nan, dtype=dtype, device=device)
+        return wide[:, before : before + width].copy_(torch.randn(rows, width, generator=generator))
+
+    tokens, width = 0 if seed % 7 == 6 else rng.choice([1, 5, 37, 130]), rng.choice([8, 48, 200, 1536, 5120])
+    slots, modulation = rng.choice([1, 1, 2, 5]), rng.choice([dtype, torch.float32])
+    index = torch.randint(slots, (tokens,), generator=generator).to(device) if slots > 1 else None
+    scale, shift, gate = (view(slots, width, modulation) for _ in range(3))
+    heads, head_size = rng.choice([1, 3, 24, 40]), rng.choice([2, 16, 24, 128])
+    angles = 7 * torch.rand(tokens, head_size // 2, generator=generator)
+    rope = torch.stack([angles.cos(), angles.sin()], dim=-1).to(device)
+    weight = rng.choice([None, view(1, head_size)[0], view(1, head_size)[0]])
+    return {
+        "norm_modulate": (view(tokens, width).add_(3), scale, rng.choice([None, shift, shift]), index, EPS),
+        "gated_residual": (view(tokens, width), view(tokens, width), gate, index),
+        "swiglu": (view(tokens, 2 * width),),
+        "norm_rope": (view(tokens, heads * head_size).unflatten(1, (heads, head_size)), weight, rope, EPS),
+    }
+
+
+def widened(argument):
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    return argument.to("cpu", torch.float64 if argument.is_floating_point() else None, copy=True)
+
+
+def check_ops(seed, dtype, device="cpu", wrap=lambda function: function):
+    for name, arguments in random_arguments(seed, dtype, device).items():
+        before = [widened(argument) for argument in arguments]
+        actual, tolerance = wrap(getattr(ops, name))(*arguments), TOLERANCE[dtype]
+        assert actual.dtype == dtype, name
+        torch.testing.assert_close(widened(actual), EXACT[name](*before), rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close([widened(argument) for argument in arguments], before, rtol=0, atol=0)
