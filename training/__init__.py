@@ -1,0 +1,1 @@
+"""Trains and scores the `demo` checkpoint. `scenes` and `checker` import without torch."""
