@@ -55,6 +55,8 @@ class DiffusionPagedAttentionLayerAdapter:
             raise ValueError(f"{heads}, which cannot be divided among {head_parallel_size} ranks")
         if head_size_v not in (None, spec.head_size):
             raise ValueError(f"head_size_v of {layer_name} must equal head_size {spec.head_size}, not {head_size_v}")
+        if not layer.softmax_scale > 0:
+            raise ValueError(f"softmax_scale of {layer_name} must be positive, not {layer.softmax_scale}")
         if spec.dtype not in _DTYPES:
             raise ValueError(f"the dtype of {layer_name} must be one of {', '.join(_DTYPES)}, not {spec.dtype!r}")
         self.layer_name = layer_name

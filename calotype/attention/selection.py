@@ -24,7 +24,7 @@ def select_backend(name: str, device: torch.device | str, dtype: torch.dtype, he
         # Triton reads TRITON_INTERPRET when it is imported, and a CPU worker that uses torch never needs it.
         from calotype.attention.triton_backend import TritonBackend
 
-        return TritonBackend(target, dtype, head_size)
+        return TritonBackend(target, head_size)
 
     if name == "triton":
         return load_triton()

@@ -1,0 +1,147 @@
+"""The Triton kernels that store K/V in pages and attend over stored and fresh keys."""
+
+# Triton reads parameter annotations as kernel types, so tensors and plain integers carry none.
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+"""Whether the kernels of this process run in Triton's interpreter. It is settled when they are defined."""
+
+# The interpreter's bfloat16 product is garbage and its float16 product slow, so there the operands are widened.
+_WIDEN = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def _load(pointers, is_real, HEAD_SIZE: tl.constexpr):
+    """A [tokens, padded head size] tile, zero where it is padded. `is_real` is None if every token is."""
+    if pointers.shape[1] != HEAD_SIZE:
+        mask = (tl.arange(0, pointers.shape[1]) < HEAD_SIZE)[None, :]
+        if is_real is not None:
+            mask = mask & is_real[:, None]
+        tile = tl.load(pointers, mask, other=0.0)
+    elif is_real is not None:
+        tile = tl.load(pointers, is_real[:, None], other=0.0)
+    else:
+        tile = tl.load(pointers)
+    if _WIDEN:
+        tile = tile.to(tl.float32)
+    return tile
+
+
+@triton.jit
+def _accumulate(result, total, peak, queries, keys, values, visible, scale):
+    """One step of the online softmax, in base 2. `visible` is None if every query sees every key."""
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision="ieee")
+    return result, total * decay + tl.sum(weights, 1), new_peak
+
+
+@triton.jit
+def _pages_of_tile(blocks, start, end, PAGE: tl.constexpr, KEYS: tl.constexpr):
+    """The page of each key from `start` on, or one scalar if the tile lies in a single page."""
+    positions = start if PAGE % KEYS == 0 else start + tl.arange(0, KEYS)
+    return tl.load(blocks + positions // PAGE, positions < end, other=0)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def paged_attention(
+    output, query, key, value, cache, block_table, work, limits, scale, table_stride,
+    query_stride, query_head_stride, key_stride, key_head_stride, value_stride, value_head_stride, slot_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
+    PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One program attends one head of one line of `work`: up to QUERIES neighbouring queries of a row.
+
+    Every query sees all the row's stored keys, and as many of its fresh keys as `limits` gives for that token.
+    Each part has a loop without masks over its whole tiles, then a masked loop over the rest.
+    """
+    line = work + tl.program_id(0) * 8
+    blocks = block_table + tl.load(line) * table_stride
+    row_token = tl.load(line + 1).to(tl.int64)
+    query_len = tl.load(line + 2)
+    fresh_position = tl.load(line + 3)
+    num_stored = tl.load(line + 4)
+    num_zero_keys = tl.load(line + 5)
+    first_query = tl.load(line + 6)
+    last_query = tl.load(line + 7)
+
+    head = tl.program_id(1).to(tl.int64)
+    kv_head = head // (HEADS // KV_HEADS)
+    lanes, columns, dims = tl.arange(0, QUERIES), tl.arange(0, KEYS), tl.arange(0, PADDED_SIZE)[None, :]
+    query += (row_token + first_query) * query_stride + head * query_head_stride
+    queries = _load(query + lanes[:, None] * query_stride + dims, first_query + lanes <= last_query, HEAD_SIZE)
+
+    # Zero keys score 0 and add nothing to the result, so they are only the softmax's starting state.
+    result = tl.full([QUERIES, PADDED_SIZE], 0.0, tl.float32)
+    total = tl.full([QUERIES], 0.0, tl.float32) + num_zero_keys
+    peak = tl.where(total > 0, 0.0, float("-inf"))
+
+    cache += kv_head * HEAD_SIZE
+    whole = fresh_position // KEYS * KEYS
+    # Page ids are loaded a step ahead. Otherwise the lookup would take one of the pipeline's K/V buffers.
+    pages = _pages_of_tile(blocks, 0, whole, PAGE, KEYS)
+    for start in range(0, whole, KEYS):
+        if PAGE % KEYS == 0:
+            stored = cache + (pages.to(tl.int64) * PAGE + start % PAGE) * slot_stride
+            stored += columns[:, None] * slot_stride + dims
+        else:
+            stored = cache + (pages.to(tl.int64) * PAGE + (start + columns) % PAGE)[:, None] * slot_stride + dims
+        pages = _pages_of_tile(blocks, start + KEYS, whole, PAGE, KEYS)
+        keys = _load(stored, None, HEAD_SIZE)
+        values = _load(stored + KV_HEADS * HEAD_SIZE, None, HEAD_SIZE)
+        result, total, peak = _accumulate(result, total, peak, queries, keys, values, None, scale)
+    for start in tl.range(whole, num_stored, KEYS, num_stages=1):
+        is_real = start + columns < num_stored
+        positions = start + columns + tl.where(start + columns < fresh_position, 0, query_len)
+        slots = tl.load(blocks + positions // PAGE, is_real, other=0).to(tl.int64) * PAGE + positions % PAGE
+        stored = cache + slots[:, None] * slot_stride + dims
+        keys = _load(stored, is_real, HEAD_SIZE)
+        values = _load(stored + KV_HEADS * HEAD_SIZE, is_real, HEAD_SIZE)
+        result, total, peak = _accumulate(result, total, peak, queries, keys, values, is_real[None, :], scale)
+
+    # Limits never fall along a row: the first query's bounds the unmasked keys, and no tile past the last one's is read.
+    limits += row_token
+    whole = tl.load(limits + first_query) // KEYS * KEYS
+    end = tl.load(limits + last_query)
+    key += kv_head * key_head_stride
+    value += kv_head * value_head_stride
+    key_offsets, value_offsets = columns[:, None] * key_stride + dims, columns[:, None] * value_stride + dims
+    for start in range(0, whole, KEYS):
+        keys = _load(key + (row_token + start) * key_stride + key_offsets, None, HEAD_SIZE)
+        values = _load(value + (row_token + start) * value_stride + value_offsets, None, HEAD_SIZE)
+        result, total, peak = _accumulate(result, total, peak, queries, keys, values, None, scale)
+    own_limits = tl.load(limits + tl.minimum(first_query + lanes, last_query))
+    for start in tl.range(whole, end, KEYS, num_stages=1):
+        is_real = start + columns < end
+        keys = _load(key + (row_token + start) * key_stride + key_offsets, is_real, HEAD_SIZE)
+        values = _load(value + (row_token + start) * value_stride + value_offsets, is_real, HEAD_SIZE)
+        visible = (start + columns)[None, :] < own_limits[:, None]
+        result, total, peak = _accumulate(result, total, peak, queries, keys, values, visible, scale)
+
+    output += ((row_token + first_query) * HEADS + head) * HEAD_SIZE
+    is_real_output = (first_query + lanes <= last_query)[:, None] & (dims < HEAD_SIZE)
+    tl.store(output + lanes[:, None] * (HEADS * HEAD_SIZE) + dims, result / total[:, None], is_real_output)
+
+
+@triton.jit(do_not_specialize=["count"])
+def store_kv(
+    cache, key, value, tokens, slots, count,
+    key_stride, key_head_stride, value_stride, value_head_stride, slot_stride,
+    KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    """One program copies one head of up to TOKENS of the `count` listed tokens into their slots."""
+    entries = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    head, dims = tl.program_id(1).to(tl.int64), tl.arange(0, PADDED_SIZE)[None, :]
+    mask = (entries < count) & (dims < HEAD_SIZE)
+    sources = tl.load(tokens + entries, entries < count, other=0)
+    stored = cache + tl.load(slots + entries, entries < count, other=0) * slot_stride + head * HEAD_SIZE + dims
+    tl.store(stored, tl.load(key + sources * key_stride + head * key_head_stride + dims, mask), mask)
+    stored += KV_HEADS * HEAD_SIZE
+    tl.store(stored, tl.load(value + sources * value_stride + head * value_head_stride + dims, mask), mask)

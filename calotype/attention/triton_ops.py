@@ -1,0 +1,135 @@
+"""The chains of `ops` as Triton kernels. Each reads its inputs once, computes in float32 and writes once."""
+
+# Triton reads parameter annotations as kernel types, so tensors and plain integers carry none.
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from calotype.attention.triton_backend import power_of_two, with_dense_last_dim
+from calotype.attention.triton_kernels import INTERPRETED
+
+# The interpreter pays for each operation rather than each element.
+_ELEMENTS_PER_PROGRAM = 2**18 if INTERPRETED else 2048
+_MOST_COLUMNS = 2**14 if INTERPRETED else 1024
+
+
+@triton.jit
+def _tile(num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's rows [ROWS, 1] and columns [1, COLUMNS], and which of their crossings exist."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return rows, columns, (rows < num_rows) & (columns < WIDTH)
+
+
+@triton.jit
+def _slots(index, rows, num_rows):
+    return rows * 0 if index is None else tl.load(index + rows, rows < num_rows, other=0)
+
+
+@triton.jit
+def _read(pointers, mask):
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["index"])
+def _norm_modulate(
+    output, x, scale, shift, index, eps, num_rows, x_stride, scale_stride, shift_stride,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
+    slots = _slots(index, rows, num_rows)
+    values = _read(x + rows * x_stride + columns, mask)
+    centred = tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
+    result = normed * (1 + _read(scale + slots * scale_stride + columns, mask))
+    if shift is not None:
+        result += _read(shift + slots * shift_stride + columns, mask)
+    tl.store(output + rows * WIDTH + columns, result, mask)
+
+
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["index"])
+def _gated_residual(
+    output, x, update, gate, index, num_rows, x_stride, update_stride, gate_stride,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
+    gates = _read(gate + _slots(index, rows, num_rows) * gate_stride + columns, mask)
+    result = _read(x + rows * x_stride + columns, mask) + gates * _read(update + rows * update_stride + columns, mask)
+    tl.store(output + rows * WIDTH + columns, result, mask)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _swiglu(output, x, num_rows, x_stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
+    first_half = x + rows * x_stride + columns
+    gates = _read(first_half, mask)
+    tl.store(output + rows * WIDTH + columns, gates * tl.sigmoid(gates) * _read(first_half + WIDTH, mask), mask)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _norm_rope(
+    output, x, weight, rope, eps, num_rows, x_stride, x_head_stride, rope_stride,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A row is one head of one token."""
+    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
+    tokens = rows // HEADS
+    values = _read(x + tokens * x_stride + rows % HEADS * x_head_stride + columns, mask)
+    if weight is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
+        values *= _read(weight + columns, columns < WIDTH)
+    real, imaginary = tl.split(tl.reshape(values, [ROWS, COLUMNS // 2, 2]))
+    cos, sin = tl.split(tl.reshape(_read(rope + tokens * rope_stride + columns, mask), [ROWS, COLUMNS // 2, 2]))
+    rotated = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
+    tl.store(output + rows * WIDTH + columns, tl.reshape(rotated, [ROWS, COLUMNS]), mask)
+
+
+def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
+    output, x, scale = x.new_empty(x.shape), with_dense_last_dim(x), with_dense_last_dim(scale)
+    shift, index = _dense_or_none(shift), _dense_or_none(index)
+    strides = (x.stride(0), scale.stride(0), 0 if shift is None else shift.stride(0))
+    _launch(_norm_modulate, output, x, scale, shift, index, eps, x.shape[0], *strides, whole_rows=True)
+    return output
+
+
+def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
+    output = x.new_empty(x.shape)
+    x, update, gate = map(with_dense_last_dim, (x, update, gate))
+    strides = (x.stride(0), update.stride(0), gate.stride(0))
+    _launch(_gated_residual, output, x, update, gate, _dense_or_none(index), x.shape[0], *strides, whole_rows=False)
+    return output
+
+
+def swiglu(x: Tensor) -> Tensor:
+    output, x = x.new_empty(x.shape[0], x.shape[1] // 2), with_dense_last_dim(x)
+    _launch(_swiglu, output, x, x.shape[0], x.stride(0), whole_rows=False)
+    return output
+
+
+def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
+    output, x, rope = x.new_empty(x.shape), with_dense_last_dim(x), with_dense_last_dim(rope.flatten(1))
+    tokens, heads, _ = x.shape
+    sizes = (tokens * heads, x.stride(0), x.stride(1), rope.stride(0), heads)
+    _launch(_norm_rope, output, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)
+    return output
+
+
+def _dense_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else with_dense_last_dim(tensor)
+
+
+def _launch(kernel: triton.KernelInterface, output: Tensor, *arguments: object, whole_rows: bool) -> None:
+    """Cover `output` with programs. A kernel that sums along the last dimension needs `whole_rows`."""
+    width = output.shape[-1]
+    num_rows = output.numel() // width
+    if not num_rows:
+        return
+    columns = power_of_two(width) if whole_rows else min(power_of_two(width), _MOST_COLUMNS)
+    rows = max(1, _ELEMENTS_PER_PROGRAM // columns)
+    if INTERPRETED:
+        rows = min(rows, power_of_two(num_rows))
+    grid = (-(-num_rows // rows), -(-width // columns))
+    num_warps = min(16, max(4, columns // 512))
+    kernel[grid](output, *arguments, width, rows, columns, num_warps=num_warps, enable_fp_fusion=True)
