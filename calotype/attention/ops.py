@@ -31,10 +31,11 @@ def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor 
     dtype, width = torch.promote_types(x.dtype, scale.dtype), x.shape[-1]
     gain = scale.to(dtype) + 1
     shift = None if shift is None else shift.to(dtype)
+    zeros = gain.new_zeros(width)  # torch's CPU layer norm is vectorised only with both a weight and a bias
     if index is None:  # one slot is an ordinary affine norm, which takes a single pass
-        bias = None if shift is None else shift.reshape(width)
+        bias = zeros if shift is None else shift.reshape(width)
         return layer_norm(x.to(dtype), (width,), gain.reshape(width), bias, eps).to(x.dtype)
-    normed = layer_norm(x.to(dtype), (width,), eps=eps)
+    normed = layer_norm(x.to(dtype), (width,), gain.new_ones(width), zeros, eps)
     if shift is None:
         return normed.mul_(gain.index_select(0, index)).to(x.dtype)
     return shift.index_select(0, index).addcmul_(normed, gain.index_select(0, index)).to(x.dtype)

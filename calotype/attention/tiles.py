@@ -18,16 +18,16 @@ class Tiles(NamedTuple):
     num_stages: int
 
 
-# Keyed by the padded head size that a choice serves up to. Each was chosen by compiling it: the largest that fits
-# shared memory without spilling registers. None has been timed; `make gpu-bench` sweeps the alternatives.
+# Keyed by the padded head size that a choice serves up to. They were chosen from the compiler's output (shared
+# memory, register spills, instructions per key); none has been timed on a GPU.
 _SMALL_SHARED_MEMORY = {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)}
 _HALF_PRECISION = {
     80: {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
-    90: {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
+    90: {64: Tiles(128, 128, 8, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 32, 8, 3)},
     100: {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
 }
 # True float32 products do not run on tensor cores, so one small shape serves every architecture.
-_FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 2)}
+_FLOAT32 = {64: Tiles(64, 16, 8, 2), 128: Tiles(16, 16, 8, 1), 256: Tiles(16, 16, 8, 1)}
 
 
 def tiles_for(architecture: int, dtype: torch.dtype, head_size: int) -> Tiles:

@@ -16,7 +16,7 @@ from calotype.attention.plan import AttentionMetadata, RowKeys, Segment, slots_o
 # Neighbouring rows of one shape share a call, padded to the longest prefix, while the padding costs less than
 # the call that it saves and the gathered keys stay small.
 _MAX_PADDED_PAIRS = 2048
-_MAX_SHARED_KEYS = 1024
+_MAX_SHARED_KEYS = 512
 
 
 class TorchBackend:

@@ -106,7 +106,7 @@ def paged_attention(
         values = _load(stored + KV_HEADS * HEAD_SIZE, is_real, HEAD_SIZE)
         result, total, peak = _accumulate(result, total, peak, queries, keys, values, is_real[None, :], scale)
 
-    # Limits never fall along a row: the first query's bounds the unmasked keys, and no tile past the last one's is read.
+    # Limits never fall along a row: the first query's bounds the unmasked keys, the last one's all that is read.
     limits += row_token
     whole = tl.load(limits + first_query) // KEYS * KEYS
     end = tl.load(limits + last_query)

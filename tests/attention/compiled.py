@@ -1,0 +1,138 @@
+"""Checks of the kernels as compiled for an absent GPU. `test_triton.py` runs each in a process of its own."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from calotype.attention import ops, select_backend
+from calotype.attention.tiles import tiles_for
+from calotype.attention.triton_backend import TritonBackend
+from calotype.errors import InvalidRequestError
+from tests.attention.ops_reference import random_arguments
+from tests.attention.support import allocation, ready_backend, row, sequence, three_layers
+
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block can ask for
+MATRIX_INSTRUCTION = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_device(self):
+        return self.architecture  # Triton keeps kernels by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+@contextmanager
+def compiling_for(architecture):
+    """Launches compile instead of running. Yields the list of their kernels."""
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernels.append(run(self, *arguments, warmup=True, **options))
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield kernels
+
+
+class Binary(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+def inspect(kernel):
+    cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.run([cuobjdump, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return Binary(registers, stack, kernel.metadata.shared)
+
+
+def launch_attention(architecture, dtype, head_size, page=64, lengths=((100, 300),), tiles=None):
+    """A first forward for each (prefix, target), on views of a fused projection. Returns the kernels launched."""
+    tiles = tiles or tiles_for(architecture, getattr(torch, dtype), head_size)
+    layers = three_layers(heads=8, kv_heads=4, head_size=head_size, dtype=dtype, block_size=page)
+    backend = ready_backend(layers, 64, attn_backend=TritonBackend(torch.device("cuda"), head_size, tiles))
+    adapter = backend.get_paged_attention_adapter()
+    with compiling_for(architecture) as kernels:
+        for prefix, target in lengths:
+            pages = range(-(-prefix // page))
+            backend.install_diffusion_kv_metadata(allocation(sequences=(sequence(0, prefix, pages),)))
+            fused = torch.empty(prefix + target, 16, head_size, dtype=getattr(torch, dtype))
+            with adapter.activate(adapter.prepare_batch([row(prefix + target, prefix + target)])):
+                adapter.attend("full", *fused.split([8, 4, 4], dim=1))
+            backend.remove_diffusion_kv_requests(["a"])
+    return kernels
+
+
+def architectures():
+    """The common case, bfloat16 heads of 128, for each data-centre GPU."""
+    for architecture, instruction in MATRIX_INSTRUCTION.items():
+        # Lengths and table widths of 1, a multiple of 16 and neither: Triton would specialise on each.
+        kernels = launch_attention(architecture, "bfloat16", 128, lengths=((1, 1), (1024, 256), (150, 301)))
+        assert [kernel.name for kernel in kernels] == ["store_kv", "paged_attention"] * 3
+        assert len({kernel.hash for kernel in kernels}) == 2, "a new length compiled a new kernel"
+        attention = kernels[-1]
+        assert instruction in attention.asm["ptx"] and "cp.async" in attention.asm["ptx"]
+        assert inspect(attention).shared_bytes <= 1024 * SHARED_MEMORY_KIB[architecture]
+        if architecture == 90:
+            assert inspect(attention).spilled_bytes == 0
+            buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", attention.asm["ttgir"])
+            assert buffers == ["3"] * 4, "K and V should have three buffers each, in the paged loop as in the fresh"
+    assert "tf32" not in launch_attention(90, "float32", 64)[-1].asm["ptx"]
+
+
+def chains():
+    ops.use_triton(True)
+    with compiling_for(90) as kernels:
+        for seed in range(3):
+            for name, arguments in random_arguments(seed, torch.bfloat16).items():
+                getattr(ops, name)(*arguments)
+    assert len(kernels) == 12
+    assert all(inspect(kernel).spilled_bytes == 0 for kernel in kernels)
+
+
+def refusals():
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):
+        select_backend("triton", "cpu", torch.float32, 64)
+    with pytest.raises(InvalidRequestError, match="up to 256"):
+        select_backend("triton", "cuda", torch.bfloat16, 320)
+
+
+def every_tile(architecture):
+    """Each entry of the table, at the largest head size that it serves and at one that needs padding."""
+    cases = [(dtype, size, 64) for dtype in ("bfloat16", "float32") for size in (64, 128, 256)]
+    for dtype, head_size, page in [*cases, ("float16", 80, 16), ("float16", 160, 128), ("bfloat16", 8, 16)]:
+        binary = inspect(launch_attention(architecture, dtype, head_size, page)[-1])
+        print(architecture, dtype, head_size, page, binary)
+        assert binary.shared_bytes <= 1024 * SHARED_MEMORY_KIB[architecture]
+
+
+def sample():
+    refusals()
+    architectures()
+    chains()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*map(int, sys.argv[2:]))
