@@ -68,19 +68,19 @@ def inspect(kernel):
     return Binary(registers, stack, kernel.metadata.shared)
 
 
-def launch_attention(architecture, dtype, head_size, page=64, lengths=((100, 300),), tiles=None):
+def launch_attention(architecture, dtype, head_size, page=64, lengths=((100, 300),), heads=32):
     """A first forward for each (prefix, target), on views of a fused projection. Returns the kernels launched."""
-    tiles = tiles or tiles_for(architecture, getattr(torch, dtype), head_size)
-    layers = three_layers(heads=8, kv_heads=4, head_size=head_size, dtype=dtype, block_size=page)
-    backend = ready_backend(layers, 64, attn_backend=TritonBackend(torch.device("cuda"), head_size, tiles))
+    tiles = tiles_for(architecture, getattr(torch, dtype), head_size)
+    layers = three_layers(heads=heads, kv_heads=heads, head_size=head_size, dtype=dtype, block_size=page)
+    backend = ready_backend(layers, 16, attn_backend=TritonBackend(torch.device("cuda"), head_size, tiles))
     adapter = backend.get_paged_attention_adapter()
     with compiling_for(architecture) as kernels:
         for prefix, target in lengths:
             pages = range(-(-prefix // page))
             backend.install_diffusion_kv_metadata(allocation(sequences=(sequence(0, prefix, pages),)))
-            fused = torch.empty(prefix + target, 16, head_size, dtype=getattr(torch, dtype))
+            fused = torch.empty(prefix + target, 3, heads, head_size, dtype=getattr(torch, dtype))
             with adapter.activate(adapter.prepare_batch([row(prefix + target, prefix + target)])):
-                adapter.attend("full", *fused.split([8, 4, 4], dim=1))
+                adapter.attend("full", *fused.unbind(1))
             backend.remove_diffusion_kv_requests(["a"])
     return kernels
 
