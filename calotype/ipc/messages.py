@@ -27,7 +27,7 @@ class Message(msgspec.Struct, tag=True, omit_defaults=True, forbid_unknown_field
 
 
 class Hello(Message):
-    """The first message of a client or worker: a ROUTER cannot address a peer until it has spoken."""
+    """The first message of a client or worker, since a ROUTER cannot address a silent peer. Clients get one back."""
 
     pid: int
 
@@ -66,7 +66,9 @@ class Release(Message):
 
 
 class Shutdown(Message):
-    pass
+    """To a worker: exit. From a client: it is leaving and, with `engine`, ending the engine that it started."""
+
+    engine: bool = False
 
 
 # To the engine process, from a client.
@@ -101,7 +103,6 @@ class CancelCall(Message):
 class Welcome(Message):
     """The engine is ready. `arguments` names what a request may pass to this model."""
 
-    engine_pid: int
     config: DiffusionConfig
     pipeline: str
     output_kind: str
@@ -158,19 +159,23 @@ class Loaded(Message):
 
 
 class PoolReady(Message):
-    """`pool` lets other replicas copy this rank's pages."""
+    """`pool` is a handle as plain values. The engine passes it to replicas that want this rank's pages."""
 
-    pool: TensorHandle | None = None
+    pool: dict[str, Any] | None = None
 
 
 class StepDone(Message):
-    """From a replica's first rank. `loads` tells, for each load that has ended on all ranks, whether it worked."""
+    """From a replica's leader. `loads` tells, for each load that has ended on all ranks, whether it worked.
+
+    `decoding` names the requests for which a `Decoded` will follow.
+    """
 
     step_id: int
     output: BatchRunnerOutput
     forwards: int = 0
     seconds: float = 0.0
     loads: dict[str, bool] = {}
+    decoding: list[str] = []
 
 
 class Progress(Message):
@@ -196,7 +201,7 @@ class Broken(Message):
 
 
 FromClient = Hello | Submit | Abort | Call | Control | CancelCall | Release | Shutdown
-ToClient = Phase | Welcome | Reply | Output | Failure
+ToClient = Hello | Phase | Welcome | Reply | Output | Failure
 ToWorker = Start | AllocatePool | Step | Call | Release | Shutdown
 FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | Progress | Decoded | Reply | Broken
 
@@ -205,8 +210,26 @@ M = TypeVar("M")
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 
 
+def outputs_in(message: Message) -> list[DiffusionOutput]:
+    """The outputs, and so the result handles, that a worker's message carries."""
+    match message:
+        case StepDone(output=batch):
+            return [entry.result for entry in batch.runner_outputs if entry.result is not None]
+        case Decoded(output=RunnerOutput(result=DiffusionOutput() as output)) | Progress(output=output):
+            return [output]
+    return []
+
+
 def encode(message: Message) -> bytes:
     return msgspec.msgpack.encode((PROTOCOL_VERSION, message))
+
+
+def round_trip(message: M) -> M:
+    """`message` as its receiver will see it. Raises `ValueError` here if it would be refused there."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message))
+    except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"only plain values (numbers, strings, bytes, lists, dicts) can be sent: {error}") from error
 
 
 class Decoder(Generic[M]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import logging
@@ -14,26 +15,33 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 LOG_LEVEL_VARIABLE = "CALOTYPE_LOG_LEVEL"
 
 
-def spawn(module: str, *arguments: str, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
-    """Run `python -m module` with this process's import path, out of reach of the terminal's Ctrl-C."""
+def spawn(
+    module: str, *arguments: str, env: Mapping[str, str] | None = None, new_session: bool = False
+) -> subprocess.Popen[bytes]:
+    """Run `python -m module` with this process's import path."""
     import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         env={**os.environ, **(env or {}), "PYTHONPATH": import_path},
         stdin=subprocess.DEVNULL,
-        start_new_session=True,
+        start_new_session=new_session,
     )
 
 
 def set_up_child(name: str) -> None:
-    """What every child does first."""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s")
-    logging.getLogger("calotype").setLevel(os.environ.get(LOG_LEVEL_VARIABLE, "WARNING").upper())
+    """What every child does first. Ctrl-C is the parent's to handle."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {name}: %(message)s"))
+    handler.setLevel(logging.getLevelNamesMapping().get(os.environ.get(LOG_LEVEL_VARIABLE, "").upper(), "WARNING"))
+    logging.getLogger("calotype").addHandler(handler)
+    logging.getLogger("calotype").setLevel(handler.level)
     raise_descriptor_limit()
 
 
@@ -49,6 +57,14 @@ def die_with_parent(parent_pid: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:  # it died before the call, so no signal will come
         os._exit(1)
+
+
+def leave() -> NoReturn:
+    """Exit without waiting for threads, or for the second that tearing down torch takes."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def watch(pid: int) -> int:

@@ -129,6 +129,11 @@ class RequestLedger(ABC):
         return self._num_live > 0
 
     @property
+    def has_news(self) -> bool:
+        """Whether the workers have ids to drop, even if there is nothing to run."""
+        return bool(self._finished_ids or self.loads.has_news)
+
+    @property
     def num_waiting(self) -> int:
         return len(self._queue)
 

@@ -36,8 +36,8 @@ class LoadTracker:
         self._retired: set[str] = set()
 
     @property
-    def busy(self) -> bool:
-        return bool(self._loans or self._retired or self._required)
+    def has_news(self) -> bool:
+        return bool(self._planned or self._planned_ahead or self._required or self._retired)
 
     @property
     def in_flight(self) -> bool:

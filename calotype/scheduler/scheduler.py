@@ -52,7 +52,7 @@ class BaseScheduler(RequestLedger):
             self._evicted_ids,
         )
         self._finished_ids, self._evicted_ids = set(), set()
-        if self.loads.busy:
+        if self.loads.has_news:
             self.loads.describe(output)
         if prefetched is not None and prefetched.req.kv_sender_info is not None:
             output.kv_prefetch_job = {

@@ -1,0 +1,5 @@
+import sys
+
+from calotype.cli import main
+
+sys.exit(main())

@@ -1,0 +1,28 @@
+"""The entry point of a worker process: what has to happen before the slow imports."""
+
+import gc
+import os
+import sys
+
+from calotype.ipc import process
+
+
+def main() -> None:
+    address, identity, engine_pid, device, attention_backend = sys.argv[1:]
+    process.die_with_parent(int(engine_pid))
+    process.set_up_child(f"worker {identity.partition('-')[0]}")
+    gc.disable()  # imports make millions of lasting objects; the worker turns it on again once loaded
+
+    import torch
+
+    if attention_backend == "triton" and (device == "cpu" or not torch.cuda.is_available()):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, on import
+
+    from calotype.runner.worker import Worker
+
+    Worker(address, identity.encode()).run()
+    process.leave()
+
+
+if __name__ == "__main__":
+    main()
