@@ -1,0 +1,66 @@
+"""Two ways to make a forward's rows the active attention batch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from calotype.attention import (
+    DiffusionPagedAttentionAdapter,
+    DiffusionPagedAttentionMetadata,
+    DiffusionPagedAttentionRow,
+    DiffusionPagedAttentionRuntime,
+    PreparedDiffusionPagedAttentionBatch,
+)
+from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
+
+Rows = tuple[DiffusionPagedAttentionRow, ...]
+Activate = Callable[[Rows], AbstractContextManager[DiffusionPagedAttentionAdapter]]
+
+
+class StepActivation:
+    """For step mode: the prepared batch is kept for as long as the rows stay the same."""
+
+    def __init__(self, backend: DiffusionKVModelRunnerBackend) -> None:
+        self._adapter = backend.get_paged_attention_adapter()
+        self._batch: PreparedDiffusionPagedAttentionBatch | None = None
+
+    def forget(self) -> None:
+        """Call when rows are installed or removed, which makes the batch stale."""
+        self._batch = None
+
+    def __call__(self, rows: Rows) -> AbstractContextManager[DiffusionPagedAttentionAdapter]:
+        if self._batch is None or self._batch.rows != rows:
+            self._batch = self._adapter.prepare_batch(rows)
+        return self._adapter.activate(self._batch)
+
+
+class LoopActivation(contextlib.ExitStack):
+    """For a whole-request loop: one runtime serves the first step's rows and then those of all later steps."""
+
+    def __init__(self, backend: DiffusionKVModelRunnerBackend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._runtime: DiffusionPagedAttentionRuntime | None = None
+
+    @contextlib.contextmanager
+    def __call__(self, rows: Rows) -> Iterator[DiffusionPagedAttentionAdapter]:
+        if self._runtime is not None and rows == self._runtime.metadata.denoise_rows:
+            yield self._runtime.ensure_active(1)
+            return
+        self.close()  # a request has ended, a chunk has begun or an expert has taken over
+        metadata = DiffusionPagedAttentionMetadata(rows, self._later_rows(rows))
+        self._runtime, scope = self._backend.activate_paged_attention_metadata(metadata)
+        self.enter_context(scope)
+        yield self._runtime.ensure_active(0)
+
+    def _later_rows(self, rows: Sequence[DiffusionPagedAttentionRow]) -> Rows:
+        later = []
+        for row in rows:
+            stored = self._backend.get_paged_attention_adapter().resolve_row(*row.identity).max_seq_len
+            if row.store and row.kv_start_pos < stored < row.seq_len:
+                row = dataclasses.replace(row, kv_start_pos=stored, query_len=row.seq_len - stored)
+            later.append(row)
+        return tuple(later)

@@ -1,0 +1,93 @@
+"""Choosing a worker's device, and everything that differs between a GPU and a CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+import torch
+
+from calotype.config import DiffusionConfig
+from calotype.errors import InvalidRequestError
+
+_CPU_PAGES = 512
+
+
+def choose_device(config: DiffusionConfig, rank: int) -> torch.device:
+    """Worker `rank` takes the GPU that many places after the configured one."""
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    first = int(config.device.partition(":")[2] or 0)
+    available = max(0, torch.cuda.device_count() - first)
+    if available < config.world_size:
+        advice = f"choose parallel sizes whose product is at most {available}" if available else "use device='cpu'"
+        raise InvalidRequestError(
+            f"this layout needs {config.world_size} GPU(s) from cuda:{first} on and torch sees {available}; {advice}"
+        )
+    torch.cuda.set_device(first + rank)
+    return torch.device("cuda", first + rank)
+
+
+def choose_dtype(config: DiffusionConfig, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def default_pages(device: torch.device, page_bytes: int, workers: int) -> int | None:
+    """A fixed pool on a CPU, where untouched pages cost nothing. On a GPU it has to be measured."""
+    if device.type == "cuda":
+        return None
+    quarter_of_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+    return max(1, min(_CPU_PAGES, quarter_of_memory // workers // page_bytes))
+
+
+def spare_bytes(device: torch.device, utilization: float) -> int:
+    """What is left of the allowed share of a GPU beside everything allocated so far, at its peak."""
+    torch.cuda.synchronize(device)
+    free, total = torch.cuda.mem_get_info(device)
+    return int(free - total * (1 - utilization))  # torch still holds its peak: nothing has emptied its cache
+
+
+def take_peak_mb(device: torch.device) -> float:
+    """The highest allocation since the last call. A CPU keeps no such figure."""
+    if device.type != "cuda":
+        return 0.0
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak / 2**20
+
+
+def release_cached_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "allocate memory"))
+
+
+def mark(device: torch.device) -> torch.cuda.Event | None:
+    """An event after the work queued so far."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
+@contextlib.contextmanager
+def beside_steps(device: torch.device, after: torch.cuda.Event | None) -> Iterator[None]:
+    """For a second thread: a stream of its own that starts `after` a mark and has finished on exit."""
+    with torch.inference_mode():
+        if after is None:
+            yield
+            return
+        stream = torch.cuda.Stream(device)
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            stream.wait_event(after)
+            try:
+                yield
+            finally:
+                stream.synchronize()

@@ -1,0 +1,133 @@
+"""Pulls prefix pages from another replica's pool, beside this replica's steps."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from calotype.cycle import DiffusionSchedulerOutput, KVLoad
+from calotype.handle import TensorHandle
+from calotype.ipc import process, tensors
+from calotype.runner import device as devices
+from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
+from calotype.runner.parallel import RankGrid
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+_PAGES_AT_ONCE = 4
+
+
+class _Copy:
+    """One load on this rank. Once `outcome` is set, its thread writes no more pages."""
+
+    def __init__(self, timeout: float) -> None:
+        self.deadline = time.monotonic() + timeout
+        self.lock = threading.Lock()
+        self.ended = threading.Event()
+        self.outcome: bool | None = None
+
+    def end(self, outcome: bool) -> None:
+        with self.lock:
+            if self.outcome is None:
+                self.outcome = outcome
+        self.ended.set()
+
+    def wait(self, until: float) -> bool | None:
+        if not self.ended.wait(max(0.0, min(until, self.deadline) - time.monotonic())) and until >= self.deadline:
+            self.end(False)
+        return self.outcome
+
+
+class KVConnector:
+    """Every load ends, done or failed, within `timeout` and without the sender's help."""
+
+    def __init__(
+        self,
+        backend: DiffusionKVModelRunnerBackend,
+        grid: RankGrid,
+        read_pages: Callable[[Tensor, Sequence[int]], Tensor],
+    ) -> None:
+        self._backend, self._grid, self._read_pages = backend, grid, read_pages
+        self._copies: dict[str, _Copy] = {}
+        self._senders: dict[str, Tensor] = {}
+        self.outcomes: dict[str, bool] = {}
+        """Loads that have ended on all ranks, until they are retired."""
+
+    def advance(self, output: DiffusionSchedulerOutput) -> dict[str, bool]:
+        """Retire, start and await as `output` says. Returns the loads that have just ended."""
+        for load_id in output.kv_finished_request_ids:
+            if self.outcomes.pop(load_id, None) is None:
+                raise ValueError(f"{load_id} cannot be retired: it is unknown or still in flight")
+        if output.kv_prefetch_job is not None:
+            self._open_early(output.kv_prefetch_job["kv_sender_info"])
+        for metadata in (output.kv_connector_metadata, output.kv_prefetch_connector_metadata):
+            for load in metadata.loads if metadata is not None else ():
+                self._start(load)
+        awaited = output.awaited_load_ids if output.has_sync_kv_loads else set()
+        if unknown := awaited - self._copies.keys() - self.outcomes.keys():
+            raise ValueError(f"{min(unknown)} is required but was never started")
+        if not self._copies:
+            return {}
+        until = time.monotonic() + (_POLL_SECONDS if output.kv_poll_only else 0)
+        local = [copy.wait(copy.deadline if load_id in awaited else until) for load_id, copy in self._copies.items()]
+        by_load = zip(self._copies, zip(*self._grid.control.gather_values(local), strict=True), strict=True)
+        ended = {load_id: all(ranks) for load_id, ranks in by_load if None not in ranks}
+        self.outcomes |= ended
+        self._copies = {load_id: copy for load_id, copy in self._copies.items() if load_id not in ended}
+        if not self._copies:
+            self._senders = {}  # an open pool would outlive its owner
+        return ended
+
+    def _start(self, load: KVLoad) -> None:
+        if load.load_id in self._copies or load.load_id in self.outcomes:
+            raise ValueError(f"{load.load_id} was started twice")
+        copy = self._copies[load.load_id] = _Copy(self._backend.od_config.kv_transfer_timeout)
+        if load.target_group != self._grid.guidance.rank:
+            copy.end(True)
+            return
+        queued = devices.mark(self._backend.device)  # a step still on the device may be reading these pages
+        threading.Thread(target=self._pull, args=(load, copy, queued), daemon=True).start()
+
+    def _pull(self, load: KVLoad, copy: _Copy, queued: torch.cuda.Event | None) -> None:
+        device, pool = self._backend.device, self._backend.pool
+        try:
+            assert pool is not None
+            pid, source = self._open(load.kv_sender_info, load.source_group)
+            for first in range(0, len(load.source_pages), _PAGES_AT_ONCE):
+                some = slice(first, first + _PAGES_AT_ONCE)
+                with devices.beside_steps(device, queued):
+                    pages = self._read_pages(source, load.source_pages[some]).to(device)
+                if not process.is_alive(pid):  # what a dead process's GPU memory holds is anyone's guess
+                    raise ConnectionError("the sender has died")
+                with copy.lock, devices.beside_steps(device, queued):
+                    if copy.outcome is not None:
+                        return
+                    pool[:, list(load.target_pages[some])] = pages
+            copy.end(True)
+        except Exception as error:
+            logger.warning("computing a prefix that could not be copied from another replica: %s", error)
+            copy.end(False)
+
+    def _open_early(self, sender: dict[str, Any]) -> None:
+        try:
+            self._open(sender, self._grid.guidance.rank)
+        except (OSError, RuntimeError):
+            logger.debug("the sender cannot be opened; its loads will fail and be computed", exc_info=True)
+
+    def _open(self, sender: dict[str, Any], group: int) -> tuple[int, Tensor]:
+        """The process and pool of the sender's rank that holds the same heads as this one."""
+        ranks_per_group = self._grid.replica.size // self._grid.guidance.size
+        rank = group * ranks_per_group + self._grid.rank % ranks_per_group
+        handle = msgspec.convert(sender["pools"][rank], TensorHandle)
+        senders = self._senders
+        if handle.key not in senders:
+            senders[handle.key] = tensors.attach_tensor(handle)
+        return sender["pids"][rank], senders[handle.key]

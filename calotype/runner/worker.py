@@ -1,0 +1,129 @@
+"""A worker's loop: load, then answer the engine's messages in order until told to stop."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import logging
+import os
+import threading
+import traceback
+
+import torch
+import zmq
+
+from calotype.errors import CalotypeError, describe, error_name
+from calotype.handle import TensorHandle
+from calotype.ipc import memfd, messages
+from calotype.ipc.messages import (
+    AllocatePool,
+    Broken,
+    Call,
+    Hello,
+    Message,
+    Phase,
+    PoolReady,
+    Release,
+    Reply,
+    Shutdown,
+    Start,
+    Step,
+    ToWorker,
+)
+from calotype.ipc.sockets import connect_dealer
+from calotype.models.checkpoint import Checkpoint
+from calotype.outputs import handles_of
+from calotype.plugins import import_class
+from calotype.runner.cycles import CycleExecutor
+from calotype.runner.model_runner import DiffusionModelRunner
+from calotype.runner.stepper import ForwardFailedAloneError
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, address: str, identity: bytes) -> None:
+        self._address, self._identity = address, identity
+        self._context = zmq.Context()
+        self._sockets = threading.local()
+        self._decode: messages.Decoder[ToWorker] = messages.Decoder(ToWorker)
+        self._exported: dict[str, TensorHandle] = {}  # until the engine releases them
+
+    @property
+    def _socket(self) -> zmq.Socket:
+        """The calling thread's own socket. Only the main thread's receives."""
+        if not hasattr(self._sockets, "socket"):
+            suffix = b"" if threading.current_thread() is threading.main_thread() else b"/decode"
+            self._sockets.socket = connect_dealer(self._context, self._address, self._identity + suffix)
+        return self._sockets.socket
+
+    def send(self, message: Message) -> None:
+        data = messages.encode(message)
+        self._exported.update({handle.key: handle for handle in _handles(message)})
+        self._socket.send(data)
+
+    def run(self) -> None:
+        self.send(Hello(os.getpid()))
+        try:
+            with torch.inference_mode():
+                self._serve()
+            return
+        except ForwardFailedAloneError as error:
+            self.send(Broken(str(error), failed=error.blamed))
+        except CalotypeError as error:
+            self.send(Broken(str(error), error_name(error)))
+        except Exception as error:
+            logger.debug("the worker cannot go on", exc_info=True)
+            self.send(Broken(f"{describe(error)} (at {_innermost_line(error)})"))
+        threading.Event().wait()  # the engine ends it, and so reads the cause before it sees an exit
+
+    def _serve(self) -> None:
+        start = self._decode(self._socket.recv())
+        if not isinstance(start, Start):
+            return
+        with torch.inference_mode(False), torch.no_grad():  # weights must stay ordinary tensors, so that they can move
+            runner = import_class(start.runner_class, DiffusionModelRunner)(start.config, start.rank, start.store)
+            self.send(runner.load_model(Checkpoint(start.model_path), lambda name: self.send(Phase(name))))
+        gc.freeze()  # or every full collection walks the libraries' millions of objects, in the middle of a step
+        gc.enable()
+        cancelled_step = memoryview(memfd.attach(start.cancel_flag, writable=False)).cast("q")
+        cycles = CycleExecutor(runner, self.send, lambda step_id: cancelled_step[0] == step_id + 1)
+        while True:
+            match self._decode(self._socket.recv()):
+                case Step(output):
+                    cycles.execute(output)
+                case Release(keys):
+                    for key in keys:
+                        self._exported.pop(key, None)
+                case Call() as call:
+                    self._answer(runner, call)
+                case AllocatePool(num_pages):
+                    self.send(PoolReady(runner.allocate_pool(num_pages)))
+                case Shutdown():
+                    return
+
+    def _answer(self, runner: DiffusionModelRunner, call: Call) -> None:
+        try:
+            method = inspect.getattr_static(runner, call.method, None)
+            if not getattr(method, "is_collective", False):
+                raise AttributeError(f"{type(runner).__name__} has no method {call.method!r} marked @collective")
+            with torch.inference_mode(False), torch.no_grad():
+                value = getattr(runner, call.method)(*call.args, **call.kwargs)
+            if isinstance(value, TensorHandle):
+                self.send(Reply(call.call_id, handle=value))
+            else:
+                self.send(messages.round_trip(Reply(call.call_id, value)))
+        except Exception as error:
+            text = f"{type(error).__name__}: {error}\n{traceback.format_exc()}".encode(errors="replace").decode()
+            self.send(Reply(call.call_id, error=text))
+
+
+def _handles(message: Message) -> list[TensorHandle]:
+    if isinstance(message, Reply) and message.handle is not None:
+        return [message.handle]
+    return [handle for output in messages.outputs_in(message) for handle in handles_of(output)]
+
+
+def _innermost_line(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{frame.filename}:{frame.lineno}"
