@@ -1,0 +1,57 @@
+"""The `calotype` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from calotype import __version__
+from calotype.errors import CalotypeError
+
+COMMANDS = {
+    "generate": "make pictures, video or audio from prompts",
+    "serve": "keep an engine running for other programs, optionally over HTTP",
+    "doctor": "report versions, devices, the attention backend and CUDA IPC",
+    "bench": "time fixed workloads beside diffusers",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"calotype: error: {message} (see `{self.prog} --help`)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = _Parser(prog="calotype", description="An inference engine for diffusion transformers.")
+    parser.add_argument("--version", action="version", version=f"calotype {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if arguments[:1] == [name]:
+            module = importlib.import_module(f"calotype.cli.{name}")
+            module.add_arguments(command)
+            parsed = command.parse_intermixed_args(arguments[1:])
+            return _run(module.run, parsed)
+    parser.parse_args(arguments or ["--help"])
+    parser.error("the command comes first")
+
+
+def _run(run: Callable[[argparse.Namespace], int], parsed: argparse.Namespace) -> int:
+    logging.basicConfig(format="calotype: %(message)s")
+    try:
+        return run(parsed)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (CalotypeError, OSError) as error:
+        print("calotype: error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("calotype: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,118 @@
+"""Sorts a call's arguments into plain values, which go in the message, and handles, which do not."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from calotype.client.pictures import load_picture
+from calotype.config import unknown_name
+from calotype.errors import InvalidRequestError
+from calotype.handle import TensorHandle
+from calotype.ipc import export
+from calotype.ipc.messages import Welcome
+from calotype.request import Inputs
+
+_USE_EVENTS = "use submit() and iterate over the job's events"
+_REFUSED = {
+    "generator": "pass seed=N, which gives what torch.Generator('cpu').manual_seed(N) gives",
+    "return_dict": "the answer is always a Result",
+    "callback": _USE_EVENTS,
+    "callback_steps": _USE_EVENTS,
+    "callback_on_step_end": _USE_EVENTS,
+    "callback_on_step_end_tensor_inputs": _USE_EVENTS,
+}
+_LORA_SCALE_CARRIERS = ("attention_kwargs", "joint_attention_kwargs", "cross_attention_kwargs")
+_LISTS_OF_NUMBERS = ("sigmas", "timesteps", "chunk_partition")
+
+
+def split_arguments(arguments: Mapping[str, Any], engine: Welcome) -> tuple[dict[str, Any], Inputs]:
+    plain: dict[str, Any] = {}
+    inputs: Inputs = {}
+    for name, value in arguments.items():
+        if name in _REFUSED:
+            raise InvalidRequestError(f"{name} is not supported: {_REFUSED[name]}")
+        if name not in engine.arguments:
+            if name in _LORA_SCALE_CARRIERS:
+                raise InvalidRequestError(f"{name} is not supported: to scale an adapter, pass lora=(path, scale)")
+            raise unknown_name("argument", name, engine.arguments)
+        many = isinstance(value, list | tuple)
+        items = list(value) if many else [value]
+        if value is None or not items:
+            plain[name] = None if value is None or _names_pictures(name) else []
+        elif any(_is_bulky(name, item) for item in items):
+            if len(items) > (limit := max(engine.config.max_references, engine.config.max_frames * (name == "video"))):
+                raise InvalidRequestError(f"{name} has {len(items)} items and max_references is {limit}")
+            labels = [f"{name}[{index}]" for index in range(len(items))] if many else [name]
+            handles = [_export(name, label, item, engine) for label, item in zip(labels, items, strict=True)]
+            inputs[name] = handles if many else handles[0]
+        else:
+            plain[name] = to_plain(name, _absolute_paths(value) if name == "lora" else value)
+    if plain.get("output_device") == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise InvalidRequestError("output_device='cuda' needs a GPU that this process can use")
+    return plain, inputs
+
+
+def to_plain(name: str, value: Any, depth: int = 0) -> Any:
+    """`value` in the types that msgpack carries."""
+    if isinstance(value, np.generic | np.ndarray) or _is_tensor(value):
+        value = value.tolist()
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise InvalidRequestError(f"{name} does not fit in 64 bits")
+        return int(value)
+    if isinstance(value, str):
+        try:
+            return value.encode().decode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"{name} has a lone surrogate at position {error.start}") from None
+    if isinstance(value, list | tuple) and depth < 8:
+        return [to_plain(name, item, depth + 1) for item in value]
+    if isinstance(value, dict) and depth < 8 and all(isinstance(key, str) for key in value):
+        return {to_plain(name, key): to_plain(name, item, depth + 1) for key, item in value.items()}
+    raise InvalidRequestError(f"{name} cannot be a {type(value).__name__}; pass numbers, strings, lists or tensors")
+
+
+def _names_pictures(name: str) -> bool:
+    return name.removesuffix("s").rpartition("_")[2] == "image"
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _is_bulky(name: str, value: Any) -> bool:
+    is_array = (isinstance(value, np.ndarray) or _is_tensor(value)) and value.ndim > 0
+    return _names_pictures(name) or isinstance(value, Image.Image) or (is_array and name not in _LISTS_OF_NUMBERS)
+
+
+def _export(name: str, label: str, value: Any, engine: Welcome) -> TensorHandle:
+    if isinstance(value, Image.Image) or (_names_pictures(name) and not _is_tensor(value)):
+        return export(load_picture(value, label, engine.config.max_input_pixels))
+    if not isinstance(value, np.ndarray) and not _is_tensor(value):
+        raise InvalidRequestError(f"{label} must be a tensor or an array, not {type(value).__name__}")
+    try:
+        return export(value.cpu() if _is_tensor(value) and name.endswith("_mask") else value)  # intake reads masks
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidRequestError(f"{label} cannot be sent: {error}") from error
+
+
+def _absolute_paths(value: Any) -> Any:
+    """The engine may have another working directory."""
+    if isinstance(value, list | tuple):
+        return [_absolute_paths(item) for item in value]
+    return os.path.abspath(value) if isinstance(value, str | os.PathLike) and os.path.exists(value) else value

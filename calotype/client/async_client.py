@@ -1,0 +1,107 @@
+"""The client for event loops."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Generator, Sequence
+from typing import Any, Self, overload
+
+from calotype.client.base import BaseClient, OnPhase, Prompts
+from calotype.client.job import AsyncJob
+from calotype.client.result import Result
+from calotype.ipc.messages import Control
+
+
+class AsyncClient(BaseClient):
+    """`Client` with coroutines. It returns while the model loads; `async with`, `await` or any call waits for that."""
+
+    @classmethod
+    def connect(cls, address: str | os.PathLike[str], *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
+        return cls._join(address, timeout, on_phase)
+
+    async def _until_ready(self) -> Self:
+        if not self._connection.ready.done():
+            await asyncio.wrap_future(self._connection.ready)
+        self._connection.ready.result()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._until_ready().__await__()
+
+    @overload
+    async def generate(self, prompt: str | None = None, **arguments: Any) -> Result: ...  # type: ignore[overload-overlap]
+
+    @overload
+    async def generate(self, prompt: Sequence[str], **arguments: Any) -> list[Result]: ...
+
+    async def generate(self, prompt: Prompts = None, **arguments: Any) -> Result | list[Result]:
+        many = isinstance(prompt, list | tuple)
+        jobs = await self._start(list(prompt or ()) if many else [prompt], arguments, events=False)
+        try:
+            results = [await job.result() for job in jobs]
+        finally:
+            for job in jobs:
+                job.abort()
+        return results if many else results[0]
+
+    async def submit(self, prompt: str | None = None, **arguments: Any) -> AsyncJob:
+        return (await self._start([prompt], arguments, events=True))[0]
+
+    async def _start(self, prompts: list[Any], arguments: dict[str, Any], *, events: bool) -> list[AsyncJob]:
+        await self
+        submits = await asyncio.to_thread(self._prepare, prompts, arguments, events=events)  # it decodes pictures
+        jobs, acceptances = [], []
+        try:
+            for submit in submits:
+                progress, accepted = self._send(submit)
+                jobs.append(AsyncJob(self, self._connection, progress))
+                acceptances.append(accepted)
+            for accepted in acceptances:
+                await asyncio.wrap_future(accepted)
+        except BaseException:
+            for job in jobs:
+                job.abort()
+            raise
+        return jobs
+
+    async def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+        unique_reply_rank: int | None = None,
+    ) -> Any:
+        await self
+        return await asyncio.wrap_future(self._rpc(method, timeout, args, kwargs, unique_reply_rank))
+
+    async def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        await self._control(Control(0, "start_profile" if is_start else "stop_profile", profile_prefix))
+
+    async def stats(self) -> dict[str, Any]:
+        return await self._control(Control(0, "stats"))
+
+    async def sleep(self) -> None:
+        await self._control(Control(0, "sleep"))
+
+    async def wake_up(self) -> None:
+        await self._control(Control(0, "wake_up"))
+
+    async def _control(self, message: Control) -> Any:
+        await self
+        return await asyncio.wrap_future(self._connection.call(message))
+
+    async def close(self) -> None:
+        self._connection.close(wait=False)
+        await asyncio.wrap_future(self._connection.ended)
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await self
+        except BaseException:
+            await self.close()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

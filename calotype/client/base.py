@@ -1,0 +1,94 @@
+"""What `Client` and `AsyncClient` share: everything but the waiting."""
+
+from __future__ import annotations
+
+import math
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self
+
+from calotype.client.arguments import split_arguments, to_plain
+from calotype.client.connection import Connection
+from calotype.client.launch import EngineProcess
+from calotype.client.progress import Progress
+from calotype.config import DiffusionConfig
+from calotype.errors import EngineDeadError, InvalidRequestError
+from calotype.ipc import messages
+from calotype.ipc.messages import Call, Submit
+
+Prompts = str | Sequence[str] | None
+OnPhase = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The loaded model: its diffusers pipeline, what it makes, the arguments it takes, and the engine's options."""
+
+    pipeline: str
+    output_kind: str
+    arguments: tuple[str, ...]
+    known_words: tuple[str, ...]
+    config: DiffusionConfig
+
+
+class BaseClient:
+    _connection: Connection
+
+    def __init__(self, model: str | os.PathLike[str], *, on_phase: OnPhase | None = None, **options: Any) -> None:
+        engine = EngineProcess(DiffusionConfig.from_options(model, **options))
+        self._attach(Connection(engine.address, engine, math.inf, on_phase))
+
+    @classmethod
+    def _join(cls, address: str | os.PathLike[str], timeout: float, on_phase: OnPhase | None) -> Self:
+        path = os.path.abspath(os.fspath(address).removeprefix("ipc://"))
+        if not os.path.exists(path) or not os.access(path, os.W_OK):
+            raise EngineDeadError(f"this user has no engine at {path}; start one with `calotype serve`")
+        client = cls.__new__(cls)
+        client._attach(Connection(path, None, timeout, on_phase))
+        return client
+
+    def _attach(self, connection: Connection) -> None:
+        self._connection = connection
+        weakref.finalize(self, connection.close)
+
+    @property
+    def address(self) -> str:
+        """Where other programs of this user can `connect` to the same engine."""
+        return self._connection.address
+
+    @property
+    def info(self) -> ModelInfo:
+        welcome = self._connection.ready.result()
+        names, words = tuple(welcome.arguments), tuple(welcome.known_words)
+        return ModelInfo(welcome.pipeline, welcome.output_kind, names, words, welcome.config)
+
+    def _prepare(self, prompts: Sequence[Any], arguments: dict[str, Any], *, events: bool) -> list[Submit]:
+        """One message per prompt. With several, `negative_prompt` may be a list of as many."""
+        plain, inputs = split_arguments(arguments, self._connection.ready.result())
+        if not events and plain.get("preview_every") is not None:
+            raise InvalidRequestError("preview_every needs submit(), whose job has events")
+        negatives = plain.get("negative_prompt")
+        if isinstance(negatives, list) and len(negatives) != len(prompts):
+            raise InvalidRequestError(f"negative_prompt lists {len(negatives)} prompts and prompt lists {len(prompts)}")
+        submits = []
+        for index, prompt in enumerate(prompts):
+            if not isinstance(prompt, str | None):
+                raise InvalidRequestError(f"prompt must be a string, not {type(prompt).__name__}")
+            own = plain | {"negative_prompt": negatives[index]} if isinstance(negatives, list) else plain
+            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), own, inputs, events))
+        return submits
+
+    def _send(self, submit: Submit) -> tuple[Progress, Future[None]]:
+        progress = Progress(submit.request_id, submit.prompt, submit.inputs, keep_events=submit.emit_progress)
+        return progress, self._connection.call(submit, progress)
+
+    def _rpc(
+        self, method: str, timeout: float | None, args: Sequence[Any], kwargs: dict[str, Any] | None, rank: int | None
+    ) -> Future[Any]:
+        if isinstance(rank, bool):
+            raise ValueError(f"unique_reply_rank must be a rank, not {rank!r}")
+        return self._connection.call(messages.round_trip(Call(0, method, list(args), kwargs or {}, timeout, rank)))

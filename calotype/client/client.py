@@ -1,0 +1,119 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, Self, overload
+
+from calotype.client.base import BaseClient, OnPhase, Prompts
+from calotype.client.job import Job
+from calotype.client.result import Result
+from calotype.ipc.messages import Control
+
+
+class Client(BaseClient):
+    """Starts an engine for `model` (a hub id, a folder, or "demo") and waits until it is ready.
+
+    `options` are the fields of `DiffusionConfig`. `on_phase` is told, on another thread, what is being loaded.
+    One client may be used from any number of threads.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], *, on_phase: OnPhase | None = None, **options: Any) -> None:
+        super().__init__(model, on_phase=on_phase, **options)
+        self._until_ready()
+
+    @classmethod
+    def connect(cls, address: str | os.PathLike[str], *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
+        """Join a running engine, waiting for it if it is still loading. `timeout` is for its first answer."""
+        return cls._join(address, timeout, on_phase)._until_ready()
+
+    def _until_ready(self) -> Self:
+        try:
+            self._connection.ready.result()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    @overload
+    def generate(self, prompt: str | None = None, **arguments: Any) -> Result: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompt: Sequence[str], **arguments: Any) -> list[Result]: ...
+
+    def generate(self, prompt: Prompts = None, **arguments: Any) -> Result | list[Result]:
+        """Run the pipeline's own `arguments`, plus `seed`, `priority`, `lora` and `quality`, and wait.
+
+        A list of prompts is submitted together and gives a list of results.
+        """
+        many = isinstance(prompt, list | tuple)
+        jobs = self._start(list(prompt or ()) if many else [prompt], arguments, events=False)
+        try:
+            results = [job.result() for job in jobs]
+        finally:
+            for job in jobs:
+                job.abort()
+        return results if many else results[0]
+
+    def submit(self, prompt: str | None = None, **arguments: Any) -> Job:
+        """Like `generate`, but returns as soon as the request is checked and queued."""
+        return self._start([prompt], arguments, events=True)[0]
+
+    def _start(self, prompts: list[Any], arguments: dict[str, Any], *, events: bool) -> list[Job]:
+        jobs, acceptances = [], []
+        try:
+            for submit in self._prepare(prompts, arguments, events=events):
+                progress, accepted = self._send(submit)
+                jobs.append(Job(self, self._connection, progress))
+                acceptances.append(accepted)
+            for accepted in acceptances:
+                accepted.result()
+        except BaseException:
+            for job in jobs:
+                job.abort()
+            raise
+        return jobs
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+        unique_reply_rank: int | None = None,
+    ) -> Any:
+        """Run a runner's `@collective` method on every worker. Returns their values, or `unique_reply_rank`'s."""
+        return _wait(self._rpc(method, timeout, args, kwargs, unique_reply_rank))
+
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        """Start or stop recording a trace on every worker."""
+        _wait(self._connection.call(Control(0, "start_profile" if is_start else "stop_profile", profile_prefix)))
+
+    def stats(self) -> dict[str, Any]:
+        return _wait(self._connection.call(Control(0, "stats")))
+
+    def sleep(self) -> None:
+        """Free the GPUs' memory until `wake_up`. Refused while requests are running."""
+        _wait(self._connection.call(Control(0, "sleep")))
+
+    def wake_up(self) -> None:
+        _wait(self._connection.call(Control(0, "wake_up")))
+
+    def close(self) -> None:
+        """Fail unfinished jobs and, if this client started the engine, end it. Results stay valid."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _wait(future: Future[Any]) -> Any:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, a call that has not started never runs
