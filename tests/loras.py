@@ -1,0 +1,40 @@
+"""Random LoRA files for the test checkpoints."""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+
+def linear_shapes(checkpoint_path):
+    """(outputs, inputs) of each linear layer of a checkpoint's transformer."""
+    shapes = {}
+    for path in sorted((Path(checkpoint_path) / "transformer").glob("*.safetensors")):
+        with safe_open(path, framework="pt") as file:
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    return {
+        name.removesuffix(".weight"): shape
+        for name, shape in sorted(shapes.items())
+        if name.endswith(".weight") and len(shape) == 2
+    }
+
+
+def lora_tensors(checkpoint_path, seed=0, rank=4, layers=""):
+    """A LoRA with diffusers' own keys, for the linear layers whose names match the pattern `layers`."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, (outputs, inputs) in linear_shapes(checkpoint_path).items():
+        if re.search(layers, name):
+            down, up = torch.randn(rank, inputs, generator=generator), torch.randn(outputs, rank, generator=generator)
+            tensors[f"transformer.{name}.lora_A.weight"] = down / math.sqrt(inputs)
+            tensors[f"transformer.{name}.lora_B.weight"] = 0.2 * up / math.sqrt(rank)
+    return tensors
+
+
+def make_lora(checkpoint_path, out_file, seed=0, rank=4):
+    """Write a LoRA that clearly changes every linear layer of the transformer. Returns its path as a string."""
+    save_file(lora_tensors(checkpoint_path, seed, rank), out_file, {"format": "pt"})
+    return str(out_file)
