@@ -88,6 +88,12 @@ class AsyncClient(BaseClient):
     async def wake_up(self) -> None:
         await self._control(Control(0, "wake_up"))
 
+    async def drain(self) -> None:
+        await self._control(Control(0, "drain"))
+
+    async def wait_closed(self) -> str:
+        return await asyncio.wrap_future(self._connection.ended)
+
     async def _control(self, message: Control) -> Any:
         await self
         return await asyncio.wrap_future(self._connection.call(message))

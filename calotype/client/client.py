@@ -101,6 +101,14 @@ class Client(BaseClient):
     def wake_up(self) -> None:
         _wait(self._connection.call(Control(0, "wake_up")))
 
+    def drain(self) -> None:
+        """Refuse all new requests for good, and wait for the running ones. Only for the client that started it."""
+        _wait(self._connection.call(Control(0, "drain")))
+
+    def wait_closed(self) -> str:
+        """Wait until this client is closed or its engine has gone. Returns the cause."""
+        return self._connection.ended.result()
+
     def close(self) -> None:
         """Fail unfinished jobs and, if this client started the engine, end it. Results stay valid."""
         self._connection.close()

@@ -50,7 +50,7 @@ class Connection:
         self.address = address
         self.ready: Future[Welcome] = Future()
         self.ready.set_running_or_notify_cancel()  # so that one impatient waiter cannot cancel it for all
-        self.ended: Future[None] = Future()
+        self.ended: Future[str] = Future()
         self.ended.set_running_or_notify_cancel()
         self._engine, self._on_phase, self._owner_pid = engine, on_phase, os.getpid()
         self._hello_deadline = time.monotonic() + timeout
@@ -132,7 +132,7 @@ class Connection:
             os.close(self._exit_watch)
         self._outbox.close()
         _settle(self.ready, error=rebuild_error(*failure))  # only now, so that a failed start leaves nothing
-        self.ended.set_result(None)
+        self.ended.set_result(failure[1])
 
     def _fail_waiters(self, cause: str) -> None:
         for progress in list(self._requests.values()):
