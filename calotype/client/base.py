@@ -33,6 +33,7 @@ class ModelInfo:
     arguments: tuple[str, ...]
     known_words: tuple[str, ...]
     config: DiffusionConfig
+    default_steps: int | None
 
 
 class BaseClient:
@@ -64,7 +65,7 @@ class BaseClient:
     def info(self) -> ModelInfo:
         welcome = self._connection.ready.result()
         names, words = tuple(welcome.arguments), tuple(welcome.known_words)
-        return ModelInfo(welcome.pipeline, welcome.output_kind, names, words, welcome.config)
+        return ModelInfo(welcome.pipeline, welcome.output_kind, names, words, welcome.config, welcome.default_steps)
 
     def _prepare(self, prompts: Sequence[Any], arguments: dict[str, Any], *, events: bool) -> list[Submit]:
         """One message per prompt. With several, `negative_prompt` may be a list of as many."""

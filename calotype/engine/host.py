@@ -98,8 +98,8 @@ class Host:
             return
         planner = engine.planner
         config = dataclasses.replace(self._config, engine_backend="default")
-        names = planner.argument_names()
-        self._announce(Welcome(config, planner.checkpoint.pipeline, planner.output_kind, names, planner.known_words))
+        facts = (planner.output_kind, planner.argument_names(), planner.known_words, planner.default_steps())
+        self._announce(Welcome(config, planner.checkpoint.pipeline, *facts))
         cause = await asyncio.shield(asyncio.wrap_future(engine.ended))
         if not self._stopped.done():
             self._announce(Failure("EngineDeadError", str(cause)))

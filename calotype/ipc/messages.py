@@ -108,6 +108,7 @@ class Welcome(Message):
     output_kind: str
     arguments: list[str]
     known_words: list[str]
+    default_steps: int | None = None
 
 
 class Output(Message):

@@ -213,6 +213,11 @@ class Planner(Capabilities, ABC):
             "sigmas": Parameter(checks.list_of(checks.number(0, 1), self.config.max_steps)),
         }
 
+    def default_steps(self) -> int | None:
+        """The steps of a request that names no schedule, if the pipeline says."""
+        values = self._settle({})
+        return len(values.get("sigmas") or ()) or values.get("num_inference_steps")
+
     def argument_names(self) -> list[str]:
         return sorted({*self.all_parameters(), *self.input_names, self.outputs_argument, "priority"})
 
@@ -229,7 +234,8 @@ class Planner(Capabilities, ABC):
             checks.text(self.config.max_prompt_chars)("prompt", request.prompt)
         priority = checks.integer(-(2**31), 2**31)("priority", request.priority)
         values = self._settle(given)
-        call = Call(request, values, frozenset(given), resolve_loras(values.pop("lora", None)), self.config, read)
+        loras = resolve_loras(values.pop("lora", None), self.config.max_loras)
+        call = Call(request, values, frozenset(given), loras, self.config, read)
         outputs = values["num_outputs_per_prompt"]
         if values["seed"] is None:
             values["seed"] = secrets.randbits(32)
