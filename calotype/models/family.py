@@ -74,7 +74,7 @@ class NativeFamily(Family, ABC):
     """The name of the diffusers mixin that reads this family's LoRA files."""
 
     output_kind: ClassVar[MediaKind] = "images"
-    frame_rate: ClassVar[float | None] = None
+    frame_rate: float | None = None
     solver: Any
     vae: Any
 
