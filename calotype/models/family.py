@@ -147,7 +147,7 @@ class NativeFamily(Family, ABC):
 
     def preview(self, state: DiffusionRequestState, latents: Tensor, prediction: Tensor) -> Tensor:
         """The first output as the flow's straight line would end it, as [channels, height, width]."""
-        sigma = float(state.scheduler.sigmas[state.step_index - 1])
+        sigma = float(state.scheduler.sigmas[state.step_index])  # `latents` have already taken the step
         pixels = self.decode(state, latents[:1] - sigma * prediction[:1])[0]
         return pixels if pixels.ndim == 3 else pixels[:, 0]
 
