@@ -1,0 +1,1 @@
+"""Measurements that are not workloads of `calotype bench`. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Fixed workloads, timed beside diffusers: what `calotype bench` runs."""

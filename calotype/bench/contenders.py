@@ -1,0 +1,113 @@
+"""Those that are timed: an engine, and diffusers in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from calotype.bench.workloads import PeerReply, Request, sleep_until
+from calotype.client import Client
+from calotype.config import DiffusionConfig
+from calotype.errors import GenerationError
+
+_HEAD_START = 0.05  # seconds in which every caller's thread gets ready
+
+
+@dataclass(frozen=True)
+class Run:
+    """For each request, its output and the second of the run at which that was ready."""
+
+    finished: list[float]
+    outputs: list[np.ndarray]
+
+
+class Contender(Protocol):
+    def serve(self, requests: Sequence[Request]) -> Run: ...
+
+    def peak_memory(self) -> dict[str, float]:
+        """Of the process that computes, over its whole life. With several workers, of the largest."""
+
+
+def peak_resident_mb(pid: int) -> float:
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else float("nan")
+
+
+class Engine:
+    """Each request has a caller of its own."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._peak_gpu_mb = client, 0.0
+
+    def serve(self, requests: Sequence[Request]) -> Run:
+        calls = [request.call() for request in requests]
+        origin = time.perf_counter() + _HEAD_START
+
+        def ask(index: int) -> tuple[float, np.ndarray, float]:
+            sleep_until(origin + requests[index].arrival)
+            result = self._client.generate(seed=requests[index].seed, **calls[index])
+            finished = time.perf_counter() - origin
+            return finished, result.frames if result.images is None else result.images, result.peak_memory_mb
+
+        callers = ThreadPoolExecutor(len(requests))
+        try:
+            finished, outputs, peaks = zip(*callers.map(ask, range(len(requests))), strict=True)
+        finally:
+            callers.shutdown(wait=False)  # after Ctrl-C, closing the client ends them
+        self._peak_gpu_mb = max(self._peak_gpu_mb, *peaks)
+        return Run(list(finished), list(outputs))
+
+    def peak_memory(self) -> dict[str, float]:
+        host = max(map(peak_resident_mb, self._client.stats()["worker_pids"]))
+        return {"peak_host_mb": host, "peak_gpu_mb": self._peak_gpu_mb}
+
+
+class Peer:
+    """It takes a line of requests and answers with a line. Its model, device and dtype are those of `config`."""
+
+    def __init__(self, name: str, config: DiffusionConfig, threads: int) -> None:
+        self._name, self._folder = name, tempfile.TemporaryDirectory(prefix="calotype-peer-")
+        self._outputs = Path(self._folder.name) / "outputs.npz"
+        self.last = PeerReply([], 0.0, None)
+        arguments = (name, str(os.getpid()), msgspec.json.encode(config).decode(), str(self._outputs))
+        environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "TQDM_DISABLE": "1"}
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "calotype.bench.peer", *arguments],
+            env=os.environ | environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def serve(self, requests: Sequence[Request]) -> Run:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(msgspec.json.encode(requests) + b"\n")
+            self._process.stdin.flush()
+        if not (line := self._process.stdout.readline()):
+            raise GenerationError(f"the peer {self._name!r} ended with status {self._process.wait()}; see above")
+        self.last = msgspec.json.decode(line, type=PeerReply)
+        with np.load(self._outputs) as outputs:
+            return Run(self.last.finished, list(outputs.values()))
+
+    def peak_memory(self) -> dict[str, float]:
+        return {"peak_host_mb": peak_resident_mb(self._process.pid), "peak_gpu_mb": self.last.peak_gpu_mb}
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process:
+            self._process.kill()
+        self._folder.cleanup()

@@ -1,0 +1,65 @@
+"""The process of a `Peer`: diffusers, serving one request at a time in arrival order."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from calotype.bench.stock import load_pipeline, random_transformer
+from calotype.bench.workloads import PeerReply, Request, sleep_until
+from calotype.config import DiffusionConfig
+from calotype.ipc.process import die_with_parent
+from calotype.models.checkpoint import Checkpoint
+
+
+def load(config: DiffusionConfig, *, compiled: bool) -> Any:
+    device = torch.device(config.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
+    dtype = getattr(torch, config.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32"))
+    checkpoint = Checkpoint(config.model)
+    denoisers = [name for name in ("transformer", "transformer_2", "unet") if checkpoint.has(name)]
+    given: dict[str, Any] = {"trust_remote_code": True} if config.trust_remote_code else {}
+    if config.load_format == "random":
+        given |= {name: random_transformer(checkpoint, name, device, dtype) for name in denoisers}
+    pipeline = load_pipeline(checkpoint.path, dtype=dtype, **given).to(device)
+    pipeline.set_progress_bar_config(disable=True)
+    for denoiser in [pipeline.components[name] for name in denoisers if compiled]:
+        if denoiser._repeated_blocks:
+            denoiser.compile_repeated_blocks()
+        else:
+            denoiser.compile()
+    return pipeline
+
+
+def serve(pipeline: Any, requests: list[Request], outputs_path: str) -> PeerReply:
+    calls, finished, outputs = [request.call() for request in requests], [], []
+    origin = time.perf_counter()
+    for request, call in zip(requests, calls, strict=True):
+        sleep_until(origin + request.arrival)
+        outputs.append(pipeline(generator=torch.Generator("cpu").manual_seed(request.seed), **call)[0])
+        finished.append(time.perf_counter() - origin)
+    np.savez(outputs_path, *outputs)
+    device = pipeline.device
+    if device.type != "cuda":
+        return PeerReply(finished, 0.0, None)
+    return PeerReply(finished, torch.cuda.max_memory_allocated(device) / 2**20, torch.cuda.get_device_name(device))
+
+
+def main(name: str, parent_pid: str, config: str, outputs_path: str) -> None:
+    die_with_parent(int(parent_pid))
+    with open(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # whatever a library prints must not pass for a reply
+        pipeline = load(msgspec.json.decode(config, type=DiffusionConfig), compiled=name == "compiled")
+        for line in sys.stdin:
+            reply = serve(pipeline, msgspec.json.decode(line, type=list[Request]), outputs_path)
+            replies.write(msgspec.json.encode(reply) + b"\n")
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
