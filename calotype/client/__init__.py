@@ -1,8 +1,9 @@
 """The library that programs use. It loads torch only if they pass or ask for torch tensors."""
 
 from calotype.client.async_client import AsyncClient
+from calotype.client.base import ModelInfo
 from calotype.client.client import Client
 from calotype.client.job import AsyncJob, Event, Job
 from calotype.client.result import Result
 
-__all__ = ["AsyncClient", "AsyncJob", "Client", "Event", "Job", "Result"]
+__all__ = ["AsyncClient", "AsyncJob", "Client", "Event", "Job", "ModelInfo", "Result"]

@@ -38,9 +38,12 @@ class ModelInfo:
 
 class BaseClient:
     _connection: Connection
+    _public_address: str | None = None
 
     def __init__(self, model: str | os.PathLike[str], *, on_phase: OnPhase | None = None, **options: Any) -> None:
-        engine = EngineProcess(DiffusionConfig.from_options(model, **options))
+        config = DiffusionConfig.from_options(model, **options)
+        self._public_address = config.socket_path and os.path.abspath(config.socket_path)
+        engine = EngineProcess(config)
         self._attach(Connection(engine.address, engine, math.inf, on_phase))
 
     @classmethod
@@ -59,7 +62,7 @@ class BaseClient:
     @property
     def address(self) -> str:
         """Where other programs of this user can `connect` to the same engine."""
-        return self._connection.address
+        return self._public_address or self._connection.address
 
     @property
     def info(self) -> ModelInfo:
