@@ -1,0 +1,1 @@
+"""FLUX.2 klein, and its KV variant, whose references are computed once and stored."""
