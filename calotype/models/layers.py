@@ -41,12 +41,13 @@ class LinearPart:
 
 @dataclass(frozen=True)
 class LowRankUpdate:
-    """Adds `scale * x @ down.T @ up.T` to a `Linear`'s outputs from `offset` on."""
+    """Adds `scale * (x @ down.T @ up.T + bias)` to a `Linear`'s outputs from `offset` on."""
 
     down: Tensor
     up: Tensor
     offset: int
     scale: float
+    bias: Tensor | None = None
 
 
 class Linear(nn.Module):
@@ -68,7 +69,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(x, self.weight, self.bias)
         for update in self.updates:
-            low_rank = F.linear(F.linear(x, update.down), update.up)
+            low_rank = F.linear(F.linear(x, update.down), update.up, update.bias)
             y[..., update.offset : update.offset + len(update.up)].add_(low_rank, alpha=update.scale)
         return y if self._sum_over is None else self._sum_over.all_reduce(y)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,35 @@ from calotype.models.checkpoint import HUB_ID, explain_hub_error
 from calotype.models.hashing import digest
 from calotype.request import LoRAFile
 
-MAX_ADAPTERS = 16
-_USUAL_NAME = "pytorch_lora_weights.safetensors"
+_SUFFIX = ".safetensors"
+_USUAL_NAME = f"pytorch_lora_weights{_SUFFIX}"
 
 
-def resolve_loras(value: Any) -> tuple[LoRAFile, ...]:
+def resolve_loras(value: Any, max_loras: int) -> tuple[LoRAFile, ...]:
     """`value` is None, a path or hub id, a (path, scale) pair, or a list of those."""
     if value is None:
         return ()
     entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
-    if len(entries) > MAX_ADAPTERS:
-        raise InvalidRequestError(f"lora lists {len(entries)} adapters; at most {MAX_ADAPTERS} can be combined")
+    if len(entries) > max_loras:
+        raise InvalidRequestError(f"lora lists {len(entries)} adapters and max_loras is {max_loras}")
     loras = []
     for entry in entries:
         name, scale = entry if _is_pair(entry) else (entry, 1.0)
         if not isinstance(name, str) or not name or "\0" in name:
             raise checks.refuse("lora", entry, "a path or hub id, a (path, scale) pair, or a list of those")
+        scale = checks.number()("a LoRA's scale", scale)
         try:
             path = _find(name)
-            status = path.stat()
+            loras.append(LoRAFile(str(path), fingerprint(path), scale))
         except OSError as error:
             raise InvalidRequestError(f"cannot read the LoRA {name}: {error.strerror}") from error
-        fingerprint = digest(str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns).hex()
-        loras.append(LoRAFile(str(path), fingerprint, checks.number()("a LoRA's scale", scale)))
     return tuple(loras)
+
+
+def fingerprint(path: Path) -> str:
+    """Changes whenever the file does, and costs no reading."""
+    status = path.stat()
+    return digest(str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns).hex()
 
 
 def _is_pair(value: Any) -> bool:
@@ -45,21 +51,34 @@ def _find(name: str) -> Path:
     path = Path(name).expanduser().absolute()
     if path.is_file():
         return path
-    if not path.is_dir():
-        if name.endswith(".safetensors") or not HUB_ID.fullmatch(name):
-            raise InvalidRequestError(f"the LoRA {name} does not exist")
-        path = _download(name)
-    files = sorted(path.glob("*.safetensors"))
-    if len(files) != 1 and not (path / _USUAL_NAME).is_file():
-        found = ", ".join(file.name for file in files) or "none"
-        raise InvalidRequestError(f"the LoRA {name} must hold one .safetensors file, or name the file; found {found}")
-    return files[0] if len(files) == 1 else path / _USUAL_NAME
+    if path.is_dir():
+        return path / _only_adapter(name, (file.name for file in path.iterdir()))
+    owner, repository, file = (*name.split("/", 2), "", "")[:3]
+    repo_id = f"{owner}/{repository}"
+    if not HUB_ID.fullmatch(repo_id) or name.endswith(_SUFFIX) != bool(file):
+        raise InvalidRequestError(f"the LoRA {name} does not exist")
+    return _download(repo_id, file)
 
 
-def _download(repo_id: str) -> Path:
-    import huggingface_hub
+def _only_adapter(name: str, files: Iterable[str]) -> str:
+    candidates = sorted(file for file in files if file.endswith(_SUFFIX) and "/" not in file)
+    if _USUAL_NAME in candidates:
+        return _USUAL_NAME
+    if len(candidates) != 1:
+        found = ", ".join(candidates[:10]) or "none"
+        raise InvalidRequestError(f"the LoRA {name} must hold one {_SUFFIX} file, or name the file; found {found}")
+    return candidates[0]
+
+
+def _download(repo_id: str, file: str) -> Path:
+    """One file only: repositories often keep every checkpoint of a training run."""
+    import huggingface_hub as hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns="*.safetensors"))
+        if not file and hub.is_offline_mode():
+            file = _only_adapter(repo_id, (path.name for path in Path(hub.snapshot_download(repo_id)).iterdir()))
+        return Path(hub.hf_hub_download(repo_id, file or _only_adapter(repo_id, hub.list_repo_files(repo_id))))
+    except InvalidRequestError:
+        raise
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         raise explain_hub_error(repo_id, error) from error

@@ -135,6 +135,7 @@ class Planner(Capabilities, ABC):
     supports_request_batch = True
     supports_request_cancellation = True
     stores_kv = True
+    warms_up = True
     per_row_fields = frozenset(
         {
             *("height", "width", "num_frames", "num_outputs_per_prompt", "quality", "output_type"),
