@@ -67,13 +67,19 @@ class Connection:
 
     def call(self, message: Submit | Call | Control, progress: Progress | None = None) -> Future[Any]:
         """Send a message that gets one reply. Cancelling the future withdraws it."""
-        if os.getpid() != self._owner_pid:
-            raise CalotypeError(f"a client does not survive a fork; use Client.connect({self.address!r}) in the child")
+        self.refuse_forks()
+        if not isinstance(message, Submit):  # whose values are checked one by one
+            message = messages.round_trip(message)  # one that the engine cannot decode would end the connection
         call_id = message.call_id = next(self._call_ids)
         data = messages.encode(message)
         if len(data) > (limit := self.ready.result().config.max_message_bytes):
             raise InvalidRequestError(f"the arguments take {len(data)} bytes and max_message_bytes is {limit}")
         future: Future[Any] = Future()
+        if progress is None:
+            future.add_done_callback(lambda done: done.cancelled() and self._withdraw(call_id))
+        else:
+            future.set_running_or_notify_cancel()  # a request is withdrawn by `abort`
+            future.add_done_callback(lambda done: done.exception() and self._requests.pop(progress.request_id, None))
         with self._lock:
             if self._failure is not None:
                 raise EngineDeadError(self._failure[1])
@@ -81,12 +87,12 @@ class Connection:
             if progress is not None:
                 self._requests[progress.request_id] = progress
             self._outbox.put(data)
-        if progress is None:
-            future.add_done_callback(lambda done: done.cancelled() and self._withdraw(call_id))
-        else:
-            future.set_running_or_notify_cancel()  # a request is withdrawn by `abort`
-            future.add_done_callback(lambda done: done.exception() and self._requests.pop(progress.request_id, None))
         return future
+
+    def refuse_forks(self) -> None:
+        """A forked child has no copy of the thread, so it would wait for ever."""
+        if os.getpid() != self._owner_pid:
+            raise CalotypeError(f"a client does not survive a fork; use Client.connect({self.address!r}) in the child")
 
     def _withdraw(self, call_id: int) -> None:
         self._calls.pop(call_id, None)
