@@ -61,7 +61,7 @@ def warmup_request(config: DiffusionConfig, planner: Planner, name: str) -> Diff
     able = planner.capabilities(planner.checkpoint.pipeline)
     own_family = config.family if config.family != "diffusers" else None
     frames = capabilities.get_dummy_run_num_frames(own_family or planner.checkpoint.pipeline, able.support_audio_input)
-    if frames <= 0:
+    if frames <= 0 or not planner.warms_up:
         return None
     arguments = {"num_frames": frames} if "num_frames" in planner.all_parameters() else {}
     return _request(planner, name, arguments | planner.warmup_arguments(), side=64)
