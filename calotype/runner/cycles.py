@@ -163,7 +163,7 @@ class CycleExecutor:
             entry.step_index = None
 
     def _run_pipeline(self, states: list[State], step_id: int) -> None:
-        """A pipeline with its own loop. When memory is short, the halves of a batch run one after the other."""
+        """A pipeline with its own loop. A batch that fails runs again in halves, so only the culprit fails."""
         runner, started, fault = self._runner, time.perf_counter(), None
 
         def on_step(step: int, total_steps: int) -> None:
@@ -192,7 +192,7 @@ class CycleExecutor:
                 self._stepper.entries[state.request_id] = RunnerOutput(state.request_id, None, True, output)
             return
         devices.release_cached_memory(runner.device)
-        if fault.out_of_memory and len(states) > 1:
+        if len(states) > 1:
             self._run_pipeline(states[: len(states) // 2], step_id)
             self._run_pipeline(states[len(states) // 2 :], step_id)
             return
