@@ -1,0 +1,1 @@
+"""Any diffusers pipeline, run whole."""

@@ -1,0 +1,132 @@
+"""Opening a diffusers pipeline and learning what it can do. Pipelines share no interface, so this has to probe."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import math
+import re
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+from calotype.errors import InvalidRequestError, describe
+from calotype.models.adapter.plan import OWN, Report
+from calotype.models.adapter.source import Signature, read_call
+from calotype.models.loading import Loader
+
+_SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img"}  # the first whose input is given serves the request
+
+
+def open_pipelines(loader: Loader) -> dict[str, Any]:
+    """The checkpoint's pipeline, and its inpainting and image-to-image siblings on the same weights, by task."""
+    own = _open(loader)
+    pipelines = {}
+    stem = re.sub("(Img2Img|Inpaint)?Pipeline$", "", type(own).__name__)
+    for task, infix in _SIBLINGS.items():
+        if type(own).__module__.startswith("diffusers.") and task not in inspect.signature(own.__call__).parameters:
+            sibling = getattr(diffusers, f"{stem}{infix}Pipeline", None)
+            wanted = inspect.signature(sibling).parameters if sibling else {}
+            parts = {name: part for name, part in (dict(own.config) | own.components).items() if name in wanted}
+            if sibling and all(name in parts or p.default is not p.empty for name, p in wanted.items()):
+                pipelines[task] = sibling(**parts)
+    return pipelines | {OWN: own}
+
+
+def _open(loader: Loader) -> Any:
+    checkpoint, parts = loader.checkpoint, {}
+    try:
+        for name in filter(checkpoint.has, checkpoint.index):
+            library, class_name = checkpoint.index[name]
+            if library not in ("diffusers", "transformers") or "Extractor" in class_name:  # diffusers renames those
+                continue
+            stock = loader.stock_class(name)
+            if issubclass(stock, nn.Module):
+                parts[name] = loader.model(name)  # diffusers would leave missing tensors random
+            elif "video_processor" in inspect.signature(stock.__init__).parameters:
+                parts[name] = _without_video(stock).from_pretrained(checkpoint.path / name)
+        loader.announce("loading the pipeline")
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            checkpoint.path,
+            dtype=loader.dtype,
+            use_safetensors=True,
+            local_files_only=True,
+            trust_remote_code=loader.config.trust_remote_code,
+            **parts,
+        )
+    except (InvalidRequestError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # each library has its own types for a bad file
+        raise InvalidRequestError(
+            f"diffusers {diffusers.__version__} cannot open {checkpoint.path}; check that the checkpoint is complete "
+            f"and that this release knows {checkpoint.pipeline} ({describe(error)})"
+        ) from error
+    for name, part in pipeline.components.items():
+        # Without its files, a tokenizer loads with an empty vocabulary and every prompt reads alike.
+        files = part.vocab_files_names.values() if isinstance(part, transformers.PreTrainedTokenizerBase) else ()
+        if files and not any((checkpoint.path / name / file).exists() for file in (*files, "tokenizer.json")):
+            raise InvalidRequestError(f"{checkpoint.path / name} has no vocabulary; download the checkpoint again")
+    return pipeline.to(loader.device)
+
+
+def _without_video(processor: Any) -> Any:
+    """Only a processor's video part needs torchvision, and transformers loads the parts that the constructor names."""
+    if transformers.utils.is_torchvision_available():
+        return processor
+
+    def construct(self: Any, image_processor: Any = None, tokenizer: Any = None, chat_template: Any = None) -> None:
+        processor.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+    return type(processor.__name__, (processor,), {"__init__": construct})
+
+
+def describe_pipelines(pipelines: dict[str, Any]) -> Report:
+    own = pipelines[OWN]
+    stride = _number(own, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
+    patch = _find(own, "transformer.config.patch_size")
+    patch = patch[-1] if isinstance(patch, list | tuple) else patch
+    side = _number(own, "default_sample_size", "unet.config.sample_size", "transformer.config.sample_size")
+    why_no_lora = None if diffusers.utils.is_peft_available() else "its loader needs `pip install peft`"
+    return Report(
+        {task: _signature(pipeline) for task, pipeline in pipelines.items()},
+        side_multiple=math.lcm(stride * (patch or 1), _number(own, "image_processor.config.vae_scale_factor")),
+        frame_multiple=_number(own, "vae_scale_factor_temporal", "vae_temporal_compression_ratio"),
+        usual_side=side * stride if side > 1 else None,
+        audio_tokens=side,
+        can_tile=_find(own, "vae.use_tiling") is not None,
+        why_no_lora=why_no_lora if _find(own, "load_lora_weights") else "it has no LoRA loader",
+    )
+
+
+def sampling_rate(pipeline: Any) -> int | None:
+    return _find(pipeline, "vocoder.config.sampling_rate") or _find(pipeline, "vae.config.sampling_rate")
+
+
+def _signature(pipeline: Any) -> Signature:
+    source = "if True:\n" + inspect.getsource(pipeline.__call__)  # which makes the indentation legal
+    call = next(node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
+    defaults = {
+        name: list(default) if isinstance(default, tuple) else default
+        for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
+        if _is_plain(default := parameter.default)
+    }
+    return dataclasses.replace(read_call(type(pipeline).__name__, call), defaults=defaults)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else type(value) in (bool, int, float, str)
+
+
+def _find(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
+
+
+def _number(pipeline: Any, *paths: str) -> int:
+    """The first of these attributes that is an integer, else 1."""
+    return next((value for path in paths if isinstance(value := _find(pipeline, path), int)), 1)

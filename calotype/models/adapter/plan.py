@@ -1,0 +1,277 @@
+"""Plans requests for a pipeline that is known only by its signature."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from calotype.config import DiffusionConfig
+from calotype.errors import InvalidRequestError
+from calotype.models import arguments as checks
+from calotype.models.adapter import hints
+from calotype.models.adapter.source import Signature, find_call
+from calotype.models.arguments import Check, Parameter
+from calotype.models.checkpoint import Checkpoint
+from calotype.models.planner import Call, Capabilities, Layout, Planner, ReadArray
+from calotype.request import DiffusionRequest
+
+OWN = ""
+"""The task of the checkpoint's own pipeline. Each of the others is named after the input that selects it."""
+
+_NATIVE_OPTIONS = (
+    *("attention_backend", "compile", "load_format", "kv_cache_pages", "page_size"),
+    *("gpu_memory_utilization", "encoder_cache_mb", "max_loras", "max_model_len"),
+)
+_SET_BY_THE_ENGINE = ("prompt", "generator", "seed", "return_dict", "output_type")
+_PIXELS_PER_TOKEN = 16 * 16
+_FRAMES_PER_TOKEN = 4
+_WARMUP_SIDE = 256
+
+
+@dataclass(frozen=True)
+class Report:
+    """What only the loaded pipeline can tell. A multiple of 1 and a `usual_side` of None mean unknown."""
+
+    tasks: dict[str, Signature]
+    side_multiple: int
+    frame_multiple: int
+    usual_side: int | None
+    audio_tokens: int
+    can_tile: bool
+    why_no_lora: str | None
+
+
+class AdapterPlanner(Planner):
+    """`plan` hands each request to a copy that is set to the request's task."""
+
+    family = "calotype.models.adapter.family.DiffusersAdapter"
+    supports_step_execution = False
+    stores_kv = False
+    per_row_fields: frozenset[str] = frozenset()
+
+    def __init__(self, checkpoint: Checkpoint, config: DiffusionConfig) -> None:
+        super().__init__(checkpoint, config)
+        for name in _NATIVE_OPTIONS:
+            if (value := getattr(config, name)) != getattr(DiffusionConfig, name):
+                raise InvalidRequestError(
+                    f"{name}={value!r} needs a native family, and {checkpoint.pipeline} runs through the diffusers "
+                    "adapter; leave it unset"
+                )
+        if config.request_batch_max_wait_ms and not config.request_batching:
+            raise InvalidRequestError("request_batch_max_wait_ms gathers batches, so it needs request_batching=True")
+        _check_files(checkpoint, config)
+
+    @classmethod
+    def capabilities(cls, pipeline: str) -> Capabilities:
+        able = Capabilities()
+        if (call := find_call(pipeline)) is not None:
+            able.supports_request_batch = call.can_batch
+            able.supports_request_cancellation = call.callback is not None or call.has_progress_bar
+            able.support_image_input = "image" in call.types
+            able.support_audio_input = "audio" in call.types or "audio_latents" in call.types
+            able.support_audio_output = call.kind == "audios"
+            able.color_format = call.color_format
+            able.dummy_run_num_frames = None if call.can_warm_up else 0
+        return able
+
+    @property
+    def batches_requests(self) -> bool:
+        return self.config.request_batching
+
+    def adopt_report(self, report: Mapping[str, Any]) -> None:
+        self._report = msgspec.convert(report, Report)
+        self._set_task(OWN)
+        self.output_kind, self.warms_up = self._call.kind, self._call.can_warm_up
+        if self.config.request_batching and not self._call.can_batch:
+            raise InvalidRequestError(
+                f"request_batching needs a pipeline that takes lists of prompts and generators, "
+                f"and {self._call.pipeline} does not"
+            )
+        super().adopt_report(report)
+
+    def _set_task(self, task: str) -> None:
+        self._task, self._call = task, self._report.tasks[task]
+        self.outputs_argument = self._call.outputs_argument
+        self._types = {
+            name: annotation
+            for name, annotation in self._call.types.items()
+            if name not in (*_SET_BY_THE_ENGINE, self.outputs_argument) and "callback" not in name
+        }
+        for name in self._types:
+            if name.endswith("sampling_rate"):  # Stable Audio calls it a tensor
+                self._types[name] = "int"
+        self.input_names = frozenset(name for name, text in self._types.items() if hints.is_bulky(name, text))
+
+    def _for_task(self, task: str) -> Self:
+        planner = copy.copy(self)
+        planner._set_task(task)
+        names = planner._task_names()
+        planner.defaults = {name: value for name, value in self.defaults.items() if name in names}
+        return planner
+
+    def _task_names(self) -> list[str]:
+        return super().argument_names()
+
+    def argument_names(self) -> list[str]:
+        return sorted({name for task in self._report.tasks for name in self._for_task(task)._task_names()})
+
+    def parameters(self) -> dict[str, Parameter]:
+        plain = (name for name in self._types if name not in self.input_names)
+        return {name: Parameter(self._check_for(name), self._call.defaults.get(name)) for name in plain}
+
+    def _check_for(self, name: str) -> Check:
+        config, default = self.config, self._call.defaults.get(name)
+        if name in ("height", "width"):
+            return checks.size(self._report.side_multiple)
+        if name == "num_frames":  # most models want a multiple plus one, and their default shows which
+            multiple = self._report.frame_multiple if default else 1
+            return checks.size(multiple, (default or 0) % multiple)
+        if name.endswith("num_inference_steps"):
+            return checks.integer(1, config.max_steps, "max_steps")
+        if name in ("sigmas", "timesteps"):
+            return checks.list_of(hints.check_for("int | float", 0), config.max_steps)
+        if self._is_prompt(name):
+            return checks.text(config.max_prompt_chars)
+        annotation = "float" if isinstance(default, float) and "list" not in self._types[name].lower() else None
+        return hints.check_for(annotation or self._types[name], config.max_prompt_chars)
+
+    def _is_prompt(self, name: str) -> bool:
+        """Whether it is a text of which the pipeline takes one for each prompt of a batch."""
+        return name.removeprefix("negative_").rstrip("_0123456789") == "prompt" and self._call.takes_list(name)
+
+    def all_parameters(self) -> dict[str, Parameter]:
+        call, report = self._call, self._report
+        types = ("np", "pt", "latent") if call.kind == "audios" else ("pil", "np", "pt", "latent")
+        usual = call.defaults.get("output_type")
+        parameters = super().all_parameters()
+        parameters["output_type"] = Parameter(checks.choice(*types), usual if usual in types else types[0])
+        refusals = {
+            "quality": "it needs a native family",
+            "preview_every": "it needs a native family",
+            "vae_tiling": None if report.can_tile else "it has no VAE that decodes in tiles",
+            "lora": report.why_no_lora,
+        }
+        for name, reason in refusals.items():
+            if reason is not None:
+                parameters[name] = _only(parameters[name].default, f"is not available for {call.pipeline}: {reason}")
+        return parameters
+
+    def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
+        return 1, ()
+
+    def warmup_arguments(self) -> dict[str, Any]:
+        multiple = self._report.side_multiple
+        side = math.ceil(min(self._report.usual_side or _WARMUP_SIDE, _WARMUP_SIDE) / multiple) * multiple
+        return {} if self._call.kind == "audios" else {"height": side, "width": side}
+
+    def plan(self, request: DiffusionRequest, read: ReadArray) -> DiffusionRequest:
+        task = next((name for name in self._report.tasks if name in request.inputs), OWN)
+        planner = self._for_task(task)
+        given = {name for name, value in request.sampling_params.arguments().items() if value is not None}
+        for name in sorted((given | request.inputs.keys()) - set(planner._task_names())):
+            if others := [other for other in self._report.tasks if name in self._for_task(other)._task_names()]:
+                when = f"when {others[-1]} is given" if others[-1] else f"without {task}"
+                raise InvalidRequestError(f"{planner._call.pipeline} takes no {name}; it applies {when}")
+        planned = Planner.plan(planner, request, read)
+
+        details = planned.plan.details
+        tokens = details["tokens"] * len(planned.sampling_params.seeds)
+        planned.plan = dataclasses.replace(planned.plan, step_tokens=tokens)
+        # What a list of pictures or embeddings means differs by pipeline, so requests that bring some run alone.
+        alone = None if details["may_batch"] else request.request_id
+        shared = repr(sorted(details["arguments"].items()))
+        planned.batch_compatibility_key = (alone, shared, planned.sampling_params.vae_tiling, *sorted(details["texts"]))
+        return planned
+
+    def lay_out(self, call: Call) -> Layout:
+        request, values, signature = call.request, call.values, self._call
+        if request.prompt is not None and "prompt" not in signature.types:
+            raise InvalidRequestError(f"{signature.pipeline} takes no prompt; leave it out")
+        if request.sampling_params.step_index:
+            raise InvalidRequestError(f"{signature.pipeline} runs whole, so it cannot start at a later step")
+        present = {name for name, value in {**values, "prompt": request.prompt}.items() if value is not None}
+        for name in [*signature.required, *["image"] * (self._task != OWN)]:
+            if name in (*self._types, "prompt") and name not in present | request.inputs.keys():
+                raise InvalidRequestError(f"{signature.pipeline} needs {name}")
+        if values.get("num_inference_steps") and not (values.get("sigmas") or values.get("timesteps")):
+            self._check_for("num_inference_steps")("num_inference_steps", values["num_inference_steps"])
+        self._check_inputs(call)
+
+        changed = {n: values[n] for n in self._types if n in present and values[n] != signature.defaults.get(n)}
+        texts = {name: changed.pop(name) for name in list(changed) if self._is_prompt(name)}
+        details = {
+            "task": self._task,
+            "arguments": changed,
+            "texts": texts if request.prompt is None else texts | {"prompt": request.prompt},
+            "tokens": self._tokens(call),
+            "may_batch": self.config.request_batching and request.inputs.keys() <= {"latents"},
+        }
+        return Layout([], details=details)
+
+    def _check_inputs(self, call: Call) -> None:
+        for name in call.request.inputs:
+            for handle in call.request.handles(name):
+                if handle.kind != "picture":
+                    continue
+                if self._types[name] != "Any" and "Image" not in self._types[name]:
+                    raise InvalidRequestError(f"{name} must be a tensor, not a picture")
+                if not 0 < math.prod(handle.shape[:2]) <= self.config.max_input_pixels:
+                    raise InvalidRequestError(f"{name} must have 1 to max_input_pixels={self.config.max_input_pixels}")
+        if latents := call.request.handles("latents"):
+            call.tensor("latents", call.values["num_outputs_per_prompt"], *[None] * (len(latents[0].shape) - 1))
+
+    def _tokens(self, call: Call) -> int:
+        """An estimate of one output's step, in the unit of the native families. It also holds the size to its limit."""
+        values = call.values
+        branches = 1 + any(
+            isinstance(s := values.get(n), float) and s > 1 for n in ("guidance_scale", "true_cfg_scale")
+        )
+        if self._call.kind == "audios":
+            return branches * self._report.audio_tokens
+        usual: tuple[int, ...] = (self._report.usual_side or _WARMUP_SIDE,) * 2
+        if "height" not in values:  # the picture sets the size
+            for handle in call.request.handles("image")[:1]:
+                usual = handle.shape[:2] if handle.kind == "picture" else (1, 1, *handle.shape)[-2:]
+        size = {"height": values.get("height") or usual[0], "width": values.get("width") or usual[1]}
+        self._check_size(size)
+        frames = math.ceil((values.get("num_frames") or 1) / _FRAMES_PER_TOKEN)
+        return branches * frames * math.ceil(math.prod(size.values()) / _PIXELS_PER_TOKEN)
+
+
+def _only(default: Any, complaint: str) -> Parameter:
+    def check(name: str, value: Any) -> Any:
+        if value != default:
+            raise InvalidRequestError(f"{name}={value!r} {complaint}")
+        return value
+
+    return Parameter(check, default)
+
+
+def _check_files(checkpoint: Checkpoint, config: DiffusionConfig) -> None:
+    """Refuse, before any worker starts, what is missing and what would run the checkpoint's own code."""
+    named = checkpoint.index["_class_name"]
+    code = [checkpoint.path / f"{named[0]}.py"] if isinstance(named, list) and named else []
+    for component, entry in checkpoint.index.items():
+        if component.startswith("_") or not checkpoint.has(component) or not all(isinstance(s, str) for s in entry):
+            continue
+        folder = checkpoint.path / component
+        if not folder.is_dir():
+            raise InvalidRequestError(f"{folder} is missing; download the whole checkpoint again")
+        suffixes = {path.suffix for path in folder.iterdir()}
+        if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth", ".ckpt"}:
+            raise InvalidRequestError(
+                f"{folder} holds pickled weights, which can run code when read; if you trust them, load the "
+                "pipeline with diffusers and write it as safetensors with save_pretrained()"
+            )
+        code += [path for path in [folder / f"{entry[0]}.py"] if path.is_file()]
+    if code and not config.trust_remote_code:
+        raise InvalidRequestError(
+            f"this checkpoint needs to run its own code, {code[0]}; read it, and if you trust it pass "
+            "trust_remote_code=True"
+        )
