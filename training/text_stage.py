@@ -17,7 +17,7 @@ from training.prompts import SYSTEM_TURN, build_tokenizer, random_prompt
 from training.scenes import SIZE
 from training.text_code import CLOSING, OPENING, WIDTH, embeddings
 
-STAGE = Stage("text", steps=2000, muon_rate=6e-3, adam_rate=6e-3)
+STAGE = Stage("text", steps=1600, muon_rate=6e-3, adam_rate=6e-3)
 BATCH = 24
 SLOTS = SIZE // 32  # image tokens along a reference's side
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from training.latent_code import GRID, tokens
 from training.scenes import TRAINED, Scene, pick, random_scene
-from training.text_code import CLOSING, OPENING, Meaning, embeddings
+from training.text_code import CLOSING, COLOUR_TOKENS, OPENING, Meaning, embeddings
 from training.transformer_forward import Prefixes
 
 PREFIXES = 8
@@ -62,6 +62,8 @@ def _prefixes(rng: np.random.Generator, meanings: Sequence[Meaning], references:
     text = torch.stack([embeddings(meaning, edit * IMAGE_LABEL + WORD_SLOTS) for meaning in meanings])
     # The trained encoders come near their codes, not onto them.
     text = _jitter(text, 0.04)
+    # Noisier colour tokens are a poor place to look for the shape.
+    text[:, -COLOUR_TOKENS:] = _jitter(text[:, -COLOUR_TOKENS:], 0.15)
     reference = _jitter(tokens(references), 0.08) if edit else None
     return Prefixes(text, reference, OPENING + IMAGE_LABEL, positions, log_weight, target_positions)
 

@@ -19,7 +19,7 @@ from training.optimiser import Stage, fit
 from training.scenes import RADII, SHAPES, SIZE, Scene
 from training.transformer_forward import HEAD_DIM, HEADS, ROPE_AXES, SLOW_TIME_FEATURES, WIDTH, predict, target_layer
 
-STAGE = Stage("transformer", steps=12000, muon_rate=4e-3, adam_rate=2e-3)
+STAGE = Stage("transformer", steps=8000, muon_rate=4e-3, adam_rate=2e-3)
 LAYERS = 5
 EDIT_SHARE = 0.2
 LAST_TIME = 0.1  # the scheduler's last step starts here
