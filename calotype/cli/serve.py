@@ -1,0 +1,126 @@
+"""`calotype serve`: keep an engine running for other programs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import logging
+import math
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from calotype.cli.options import add_engine_options, engine_options
+from calotype.errors import CalotypeError, InvalidRequestError
+from calotype.serve.options import HttpOptions
+
+KEY_VARIABLE = "CALOTYPE_API_KEY"
+_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
+_PLAIN_HTTP_OPTIONS = {
+    "host": (str, "the address to listen on"),
+    "port": (int, "0 takes any free port"),
+    "max_body_mb": (float, "the largest request, in MiB"),
+    "max_stored_mb": (float, "the memory for pictures that are returned by URL, in MiB"),
+    "url_seconds": (float, "how long such a picture is kept"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    levels = ("debug", "info", "warning", "error")
+    parser.add_argument("--log-level", choices=levels, default="info", help="default: info")
+    parser.add_argument(
+        "--drain-seconds", type=_positive, default=600, metavar="N", help="how long SIGTERM waits (default: 600)"
+    )
+    http = parser.add_argument_group("HTTP", "OpenAI's images API, /health and /metrics; see docs/serving.md.")
+    http.add_argument("--http", action="store_true", help="also serve HTTP; needs calotype[serve]")
+    for name, (kind, meaning) in _PLAIN_HTTP_OPTIONS.items():
+        http.add_argument(
+            _flag(name),
+            type=_positive if kind is float else kind,
+            metavar="TEXT" if kind is str else "N",
+            help=f"{meaning} (default: {vars(HttpOptions)[name]})",
+        )
+    http.add_argument("--api-key", metavar="KEY", help=f"what callers must send; better, set {KEY_VARIABLE}")
+    http.add_argument("--model-name", metavar="NAME", help="the model's name for callers")
+    http.add_argument("--lora", action="append", metavar="NAME=PATH", help="offer a LoRA by name; may be repeated")
+    add_engine_options(parser)
+
+
+def run(parsed: argparse.Namespace) -> int:
+    import asyncio
+
+    from calotype.serve.service import Service
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s server: %(message)s", force=True)
+    logging.getLogger("calotype").setLevel(parsed.log_level.upper())  # the engine and its workers take this level
+    http_options, front = _http_options(parsed), None
+    if http_options is not None:
+        if not all(map(importlib.util.find_spec, _EXTRA)):
+            raise CalotypeError("--http needs the serve extra; get it with: pip install 'calotype[serve]'")
+        from calotype.serve.server import HttpServer
+
+        front = HttpServer(http_options)
+    options = engine_options(parsed)
+    options["socket_path"] = options.get("socket_path") or _private_folder() / "engine"
+
+    async def serve() -> int:
+        service = Service(parsed.model, options)
+        print(f"Python: calotype.Client.connect({service.client.address!r})", flush=True)
+        if front is not None:
+            print(f"HTTP: {front.url}/v1", flush=True)
+        return await service.run(front, parsed.drain_seconds)
+
+    return asyncio.run(serve())
+
+
+def _http_options(parsed: argparse.Namespace) -> HttpOptions | None:
+    names = (*_PLAIN_HTTP_OPTIONS, "api_key", "model_name", "lora")
+    given = {name: value for name in names if (value := vars(parsed)[name]) is not None}
+    if not parsed.http:
+        if given:
+            raise InvalidRequestError(f"{_flag(next(iter(given)))} needs --http")
+        return None
+    key = given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise InvalidRequestError(f"the API key (--api-key or {KEY_VARIABLE}) must be visible ASCII, and not empty")
+    if given.get("host") == "":  # which would mean every interface
+        raise InvalidRequestError("--host is empty")
+    folder = Path(parsed.model).expanduser()
+    given.setdefault("model_name", folder.resolve().name if folder.exists() or folder.is_absolute() else parsed.model)
+    return HttpOptions(loras=_loras(given.pop("lora", [])), **given)
+
+
+def _loras(entries: list[str]) -> dict[str, str]:
+    loras = {}
+    for entry in entries:
+        name, _, location = entry.partition("=")
+        if not name or not location or name in loras:
+            raise InvalidRequestError(f"--lora takes NAME=PATH, each name once, not {entry!r}")
+        path = loras[name] = os.path.abspath(os.path.expanduser(location))
+        if not os.path.exists(path):
+            raise InvalidRequestError(f"--lora {name}: {path} does not exist")
+    return loras
+
+
+def _private_folder() -> Path:
+    """Its name is predictable, so another user could have made it first."""
+    folder = Path(os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), f"calotype-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise InvalidRequestError(f"{folder} is not a folder of this user alone; remove it, or give --socket-path")
+    return folder
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

@@ -1,0 +1,101 @@
+"""Every failure as OpenAI's error object, with its status and without the server's paths."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from calotype.config import unknown_name
+from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError
+from calotype.serve.schema import ErrorBody, ErrorDetail, ImageRequest
+
+logger = logging.getLogger(__name__)
+
+_ABSOLUTE_PATH = re.compile(r"(?<![\w/:])/[^\s'\"/]+/[^\s'\",;:]*")
+_MAX_MESSAGE = 1000  # messages quote what the caller sent
+_UPLOAD_ONLY = "upload pictures as files in multipart/form-data; paths, URLs and file ids are not read"
+_NO_SUCH_FEATURE = {
+    "moderation": "this server has no content filter",
+    "style": "describe the style in the prompt",
+    "input_fidelity": "input pictures are always read in the same way",
+}
+
+
+class ApiError(HTTPException):
+    """An `HTTPException`, because FastAPI lets only those out of the reading of a body."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message[:_MAX_MESSAGE], headers)
+        self.param, self.code = param and param[:_MAX_MESSAGE], code
+
+    def as_json(self) -> str:
+        status = self.status_code
+        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        detail = ErrorDetail.model_construct(message=self.detail, type=kind, param=self.param, code=self.code)
+        return json.dumps(ErrorBody(error=detail).model_dump())  # which, unlike pydantic, escapes lone surrogates
+
+    def as_response(self) -> Response:
+        return Response(self.as_json(), self.status_code, self.headers, "application/json")
+
+
+def unavailable(state: str) -> ApiError:
+    """The refusal of a server that is loading, draining or failed."""
+    if state == "loading":
+        return ApiError(503, "the model is still loading", code="loading", headers={"Retry-After": "5"})
+    return ApiError(503, "the engine has stopped taking requests; see /health", code="unavailable")
+
+
+def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiError:
+    """What a caller is told. The causes of the server's own failures go to the log alone."""
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            return _first_complaint(error)
+        case InvalidRequestError():
+            return ApiError(400, _without_paths(str(error), loras))
+        case QueueFullError():
+            return ApiError(429, str(error), code="queue_full", headers={"Retry-After": "1"})
+        case EngineDeadError():
+            return unavailable("failed")
+    logger.error("request %s: %s", request_id, error, exc_info=None if isinstance(error, CalotypeError) else error)
+    return ApiError(500, f"request {request_id} failed; the server's log has the cause")
+
+
+def _first_complaint(error: RequestValidationError) -> ApiError:
+    complaint = error.errors()[0]
+    name = next((part for part in complaint["loc"][1:] if isinstance(part, str)), None)
+    if name is None:
+        return ApiError(400, f"the body must be a JSON object, sent as application/json: {complaint['msg']}")
+    if name.removesuffix("[]") in ("image", "mask") and complaint["type"] != "extra_forbidden":
+        return ApiError(400, f"{name}: {_UPLOAD_ONLY}", param=name)
+    if name in _NO_SUCH_FEATURE:
+        message = f"{name} is not supported: {_NO_SUCH_FEATURE[name]}"
+        return ApiError(400, message, param=name, code="unsupported_parameter")
+    if complaint["type"] == "extra_forbidden":
+        message = str(unknown_name("field", name[:100], ImageRequest.model_fields))
+        return ApiError(400, message, param=name, code="unknown_parameter")
+    return ApiError(400, f"{name}: {complaint['msg']}", param=name)
+
+
+def _without_paths(message: str, loras: Mapping[str, str]) -> str:
+    # The longest first, and by name rather than by pattern, because a path may have spaces.
+    for name, path in sorted(loras.items(), key=lambda item: -len(item[1])):
+        message = message.replace(path, name)
+    return _ABSOLUTE_PATH.sub("(a file on the server)", message)

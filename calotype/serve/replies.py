@@ -1,0 +1,101 @@
+"""A job's pictures as OpenAI's responses and stream events. All encoding runs off the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import io
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from PIL import Image
+
+from calotype.client import AsyncJob
+from calotype.serve.errors import ApiError
+from calotype.serve.schema import Edit, ImageRequest, Images, Look, Picture
+
+# OpenAI's completed events must have this. Nothing is metered here.
+_NO_USAGE = {
+    **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
+    "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
+}
+
+
+async def whole(job: AsyncJob, body: ImageRequest, model: str, publish: Callable[[list[bytes]], list[str]]) -> str:
+    """The JSON of a finished job. `publish` gives the URLs of encoded pictures."""
+    result = await job.result()
+    contents = await asyncio.to_thread(lambda: [_encode(picture, body) for picture in result.images])
+    urls = publish(contents) if body.response_format == "url" else None
+
+    def render() -> str:
+        data = [
+            Picture(url=urls[index], seed=seed) if urls else Picture(b64_json=_base64(contents[index]), seed=seed)
+            for index, seed in enumerate(result.seeds)
+        ]
+        images = Images(created=int(time.time()), model=model, data=data, **_look(result.images, body))
+        return images.model_dump_json(exclude_none=True)
+
+    return await asyncio.to_thread(render)
+
+
+async def events(
+    job: AsyncJob, body: ImageRequest, model: str, explain: Callable[[Exception], ApiError]
+) -> AsyncIterator[str]:
+    """Server-sent events: partial images of the first output, then one `completed` for each output."""
+    previews = 0
+    try:
+        async for event in job:
+            if event.preview is not None and previews < body.partial_images:
+                yield await asyncio.to_thread(
+                    _event, "partial_image", event.preview, body, partial_image_index=previews
+                )
+                previews += 1
+        result = await job.result()
+        for picture, seed in zip(result.images, result.seeds, strict=True):
+            yield await asyncio.to_thread(_event, "completed", picture, body, model=model, usage=_NO_USAGE, seed=seed)
+    except Exception as error:  # the status has been sent
+        yield f"event: error\ndata: {explain(error).as_json()}\n\n"
+
+
+def _event(stage: str, picture: Image.Image, body: ImageRequest, **fields: Any) -> str:
+    name = f"{'image_edit' if isinstance(body, Edit) else 'image_generation'}.{stage}"
+    fields |= {"created_at": int(time.time()), **_look([picture], body), "b64_json": _base64(_encode(picture, body))}
+    return f"event: {name}\ndata: {json.dumps({'type': name, **fields})}\n\n"
+
+
+def _look(pictures: list[Image.Image], body: ImageRequest) -> dict[str, Any]:
+    return Look(
+        size=f"{pictures[0].width}x{pictures[0].height}",
+        quality="low" if body.quality == "low" else "high",
+        background="transparent" if _keeps_alpha(body) and any(map(_is_see_through, pictures)) else "opaque",
+        output_format=body.output_format,
+    ).model_dump()
+
+
+def _keeps_alpha(body: ImageRequest) -> bool:
+    return body.background == "auto" and body.output_format != "jpeg"
+
+
+def _is_see_through(picture: Image.Image) -> bool:
+    return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)
+
+
+def _encode(picture: Image.Image, body: ImageRequest) -> bytes:
+    """With no metadata, unlike `Result.save`: the settings name the files of LoRAs."""
+    if picture.mode == "RGBA" and not _keeps_alpha(body):
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    level = body.output_compression
+    options: dict[str, dict[str, Any]] = {
+        "png": {"compress_level": 1},
+        "jpeg": {"quality": level},
+        "webp": {"quality": level} if level < 100 else {"lossless": True, "exact": True},
+    }
+    content = io.BytesIO()
+    picture.save(content, body.output_format, **options[body.output_format])
+    return content.getvalue()
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,76 @@
+"""Runs the HTTP application under uvicorn, in the service's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import socket
+from collections.abc import Generator
+
+import uvicorn
+
+from calotype.errors import InvalidRequestError
+from calotype.serve.app import make_app
+from calotype.serve.gate import Gate
+from calotype.serve.metrics import Metrics
+from calotype.serve.options import MIB, HttpOptions
+from calotype.serve.service import Service
+from calotype.serve.store import Store
+
+logger = logging.getLogger(__name__)
+
+_LAST_FETCH_SECONDS = 5
+_LAST_WORDS_SECONDS = 5
+_POLL_SECONDS = 0.05
+
+
+class HttpServer:
+    """Takes its port at once, so that a busy one is an error before any model loads."""
+
+    def __init__(self, options: HttpOptions) -> None:
+        self._options = options
+        self._store = Store(int(options.max_stored_mb * MIB), options.url_seconds)
+        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+        try:
+            self._listener = socket.create_server((options.host, options.port), family=family)
+        except (OSError, OverflowError) as error:
+            raise InvalidRequestError(f"cannot listen on {options.host} port {options.port}: {error}") from error
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if family is socket.AF_INET6 else f"http://{host}:{port}"
+        if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            logger.warning("there is no API key, so anyone who reaches %s can use the model", self.url)
+
+    def start(self, service: Service) -> None:
+        metrics = Metrics(service, self._store)
+        self._gate = Gate(make_app(service, self._options, self._store, metrics), self._options, metrics)
+        config = uvicorn.Config(
+            self._gate,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # the gate logs, with ids and without the secret names of stored pictures
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        )
+        self._server = _Server(config)
+        self._serving = asyncio.create_task(self._server.serve([self._listener]))
+
+    async def deliver(self) -> None:
+        while self._gate.open_jobs:
+            await asyncio.sleep(_POLL_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_FETCH_SECONDS):
+                while self._store.awaits_fetch(newer_than=_LAST_FETCH_SECONDS):
+                    await asyncio.sleep(_POLL_SECONDS)
+
+    async def close(self) -> None:
+        self._server.should_exit = True
+        await self._serving
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # uvicorn would stop listening at the first signal, and /health must answer while the engine drains

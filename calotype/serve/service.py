@@ -1,0 +1,87 @@
+"""The life of a served engine: loading, ready, then draining or failed. It needs nothing of the `serve` extra."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import signal
+from typing import Any, Literal, Protocol
+
+from calotype.client import AsyncClient
+from calotype.errors import CalotypeError
+
+logger = logging.getLogger(__name__)
+
+State = Literal["loading", "ready", "draining", "failed"]
+
+
+class Front(Protocol):
+    """A further way in, beside the engine's own socket."""
+
+    def start(self, service: Service) -> None: ...
+
+    async def deliver(self) -> None:
+        """Return when the callers have what the engine made for them."""
+
+    async def close(self) -> None: ...
+
+
+class Service:
+    """Owns the client that started the engine. Made inside the event loop that runs it."""
+
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self.state: State = "loading"
+        self.client = AsyncClient(model, **options)
+        self._asked_to_stop, self._out_of_patience = asyncio.Event(), asyncio.Event()
+
+    async def run(self, front: Front | None, drain_seconds: float) -> int:
+        """Serve until SIGTERM or SIGINT. Returns the exit status."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        following = asyncio.create_task(self._follow_engine())
+        try:
+            if front is None:
+                await _first_of(self._asked_to_stop.wait(), asyncio.wait([following]))
+            else:  # it outlives a failed engine, so that whoever watches it can see the failure
+                front.start(self)
+                await self._asked_to_stop.wait()
+            following.cancel()
+            if self.state == "ready":
+                self.state = "draining"
+                logger.info("draining; signal again to stop at once")
+                if not await _first_of(self._drain(front), self._out_of_patience.wait(), timeout=drain_seconds):
+                    logger.warning("aborting what is still running after %g s", drain_seconds)
+        finally:
+            following.cancel()
+            await self.client.close()
+            if front is not None:
+                await front.close()
+        return 1 if self.state == "failed" else 0
+
+    def _on_signal(self) -> None:
+        (self._out_of_patience if self._asked_to_stop.is_set() else self._asked_to_stop).set()
+
+    async def _follow_engine(self) -> None:
+        with contextlib.suppress(CalotypeError):  # `wait_closed` gives the same cause
+            await self.client
+            self.state = "ready"
+            print("Ready.", flush=True)
+        cause = await self.client.wait_closed()
+        self.state = "failed"
+        logger.error("the engine has failed: %s", cause)
+
+    async def _drain(self, front: Front | None) -> None:
+        with contextlib.suppress(CalotypeError):  # an engine that has ended has nothing left to finish
+            await self.client.drain()
+        if front is not None:
+            await front.deliver()
+
+
+async def _first_of(*coroutines: Any, timeout: float | None = None) -> bool:
+    """Run them until one ends, and cancel the rest. False if the time ran out."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    done, pending = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    return bool(done)

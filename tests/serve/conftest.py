@@ -1,0 +1,34 @@
+import pytest
+
+from tests.loras import make_lora
+from tests.serve.support import ENDLESS, HTTP, Server, with_small_defaults
+
+
+@pytest.fixture(scope="package")
+def model(qwen, tmp_path_factory):
+    return with_small_defaults(qwen, tmp_path_factory.mktemp("model") / "tiny")
+
+
+@pytest.fixture(scope="package")
+def loras(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loras") / "private folder"
+    folder.mkdir()
+    (folder / "damaged.safetensors").write_text("not tensors")
+    return {"ink": make_lora(model, folder / "ink.safetensors"), "damaged": str(folder / "damaged.safetensors")}
+
+
+@pytest.fixture(scope="package")
+def server(model, loras):
+    """No key and wide limits. Its runner can be told to fail."""
+    flags = [f"--lora={name}={path}" for name, path in loras.items()]
+    flags += ["--max-steps", ENDLESS, "--diffusion-model-runner-cls", "tests.runners.WatchedRunner"]
+    with Server(model, *HTTP, *flags) as server:
+        yield server.until_ready()
+
+
+@pytest.fixture(scope="package")
+def guarded(model):
+    """A key and tight limits, which also keep every request that it accepts cheap."""
+    flags = "--max-body-mb 0.25 --max-stored-mb 0.04 --max-queue-size 2 --max-steps 4 --max-outputs 4 --log-prompts"
+    with Server(model, *HTTP, *flags.split(), "--max-pixels", 96 * 96, "--model-name", "team/a", key="k3y") as server:
+        yield server.until_ready()
