@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parsed = command.parse_intermixed_args(arguments[1:])
             return _run(module.run, parsed)
     parser.parse_args(arguments or ["--help"])
-    parser.error("the command comes first")
+    return parser.error("the command comes first")
 
 
 def _run(run: Callable[[argparse.Namespace], int], parsed: argparse.Namespace) -> int:

@@ -1,0 +1,81 @@
+"""`calotype doctor`: what this machine offers, found by trying it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import warnings
+from collections.abc import Callable
+from importlib import metadata
+
+from calotype import __version__
+from calotype.errors import describe
+
+_PACKAGES = ("torch", "triton", "diffusers", "transformers", "numpy", "pyzmq", "msgspec")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(parsed: argparse.Namespace) -> int:
+    checks: dict[str, Callable[[], str]] = {
+        "calotype": lambda: __version__,
+        "python": lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        **{name: lambda name=name: metadata.version(name) for name in _PACKAGES},  # type: ignore[misc]
+        "devices": _devices,
+        "attention backend": _attention_backend,
+        "shared memory": _shared_memory,
+        "CUDA IPC": _cuda_ipc,
+    }
+    healthy = True
+    for name, check in checks.items():
+        try:
+            answer = check()
+        except Exception as error:
+            answer, healthy = f"FAILED: {describe(error)}", False
+        print(f"{name:<18} {answer}", flush=True)
+    return 0 if healthy else 1
+
+
+def _devices() -> str:
+    import torch
+
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    names = [f"cuda:{index} ({gpu.name}, {gpu.total_memory / 2**30:.0f} GiB)" for index, gpu in enumerate(gpus)]
+    why_none = "no GPU is visible" if torch.version.cuda else "no GPU: this torch is built without CUDA"
+    return "; ".join([f"cpu ({len(os.sched_getaffinity(0))} cores)", *(names or [why_none])])
+
+
+def _attention_backend() -> str:
+    import torch
+
+    from calotype.attention import select_backend
+
+    if not torch.cuda.is_available():
+        return f"{select_backend('auto', 'cpu', torch.float32, 128).name} (on a CPU, Triton only interprets)"
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        name = select_backend("auto", "cuda", torch.bfloat16, 128).name
+    return f"{name} ({notes[-1].message if name == 'torch' and notes else 'agrees with torch on this GPU'})"
+
+
+def _shared_memory() -> str:
+    import numpy as np
+
+    from calotype import ipc
+
+    if ipc.read(ipc.export(np.arange(8))).tolist() != list(range(8)):
+        raise OSError("a tensor came back changed")
+    return "works (memfd)"
+
+
+def _cuda_ipc() -> str:
+    import torch
+
+    from calotype.ipc import cuda
+
+    if not torch.cuda.is_available():
+        return "unavailable without a GPU"
+    works = cuda.works(torch.device("cuda", 0))
+    return "works" if works else "does not work here, so tensors will pass through host memory"

@@ -1,0 +1,85 @@
+"""The files that `calotype generate` reads and writes."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import itertools
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from calotype.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from calotype import Result
+
+
+def read_prompts(name: str) -> list[str]:
+    """The non-blank lines of a text file, as any editor saves it."""
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from error
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InvalidRequestError(f"{name} is not UTF-8 text; save it as UTF-8")
+    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text.removesuffix("\x1a")))
+    if not (prompts := [line for line in lines if line]):
+        raise InvalidRequestError(f"{name} holds no prompt")
+    return prompts
+
+
+class Destination:
+    """A named file is replaced only with `overwrite`. In a folder, a name that is taken gets a number."""
+
+    def __init__(self, output: str, prompts: int, outputs: int, overwrite: bool) -> None:
+        from calotype.client.files import SUFFIXES, output_paths
+
+        self._path, self._prompts, self._overwrite = Path(output).expanduser(), prompts, overwrite
+        self._is_folder = self._path.is_dir() or output.endswith(os.sep) or not self._path.suffix
+        folder = self._path if self._is_folder else self._path.parent
+        existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InvalidRequestError(f"cannot write to {output}: {existing} is not a writable folder")
+        if self._is_folder:
+            if overwrite:
+                raise InvalidRequestError("--overwrite needs -o to name a file; files in a folder get new names")
+            return
+        kind = next((kind for kind, suffixes in SUFFIXES.items() if self._path.suffix.lower() in suffixes), "images")
+        for index in range(prompts):
+            for path in output_paths(self._file(index), kind, min(outputs, 10_000)):
+                if path.exists() and not overwrite:
+                    raise InvalidRequestError(f"{path} exists; pass --overwrite to replace it")
+
+    def check_kind(self, kind: str) -> None:
+        from calotype.client.files import output_paths
+
+        if not self._is_folder:
+            output_paths(self._path, kind, 1)
+
+    def save(self, result: Result, index: int, kind: str) -> list[Path]:
+        from calotype.client.files import SUFFIXES
+
+        if not self._is_folder:
+            return result.save(self._file(index), overwrite=self._overwrite)
+        slug = "-".join(re.findall(r"\w+", (result.prompt or "").lower()))[:48].rstrip("-") or "untitled"
+        paths = []
+        for output, seed in enumerate(result.seeds):
+            one = dataclasses.replace(result, seeds=[seed], **{kind: getattr(result, kind)[output : output + 1]})
+            for copy in itertools.count(1):
+                name = f"{slug}-{seed}{f'-{copy}' if copy > 1 else ''}{SUFFIXES[kind][0]}"
+                try:
+                    paths += one.save(self._path / name, overwrite=False)
+                    break
+                except FileExistsError:
+                    if not self._path.is_dir():
+                        raise
+        return paths
+
+    def _file(self, index: int) -> Path:
+        return self._path if self._prompts == 1 else self._path.with_stem(f"{self._path.stem}-{index}")
