@@ -1,0 +1,416 @@
+"""Pipelines without a native family, against the same pipelines in stock diffusers."""
+
+import json
+import shutil
+import wave
+from pathlib import Path
+
+import av
+import diffusers
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import calotype
+from calotype import DiffusionRequestAbortedError, GenerationError, InvalidRequestError
+from calotype.runner import DiffusionModelRunner, collective
+from tests import support
+from tests.support import SMALL, assert_all_match, assert_close, assert_matches, checkpoint, oracle, picture, stock
+
+PROMPT = "a red fox"
+
+
+class GatedRunner(DiffusionModelRunner):
+    """Counts the denoiser's forwards. The prompt "hold PATH" waits after its second step until PATH exists."""
+
+    forwards = 0
+
+    def load_model(self, checkpoint, announce):
+        loaded = super().load_model(checkpoint, announce)
+        for name in {"unet", "transformer"} & set(self.family.parts):
+            self.family.parts[name].register_forward_hook(lambda *_: setattr(self, "forwards", self.forwards + 1))
+        return loaded
+
+    def generate(self, states, inputs, on_step):
+        word, _, gate = (states[0].prompt or "").partition(" ")
+
+        def gated(step, total):
+            on_step(step, total)
+            if word == "hold" and step == 2:
+                support.eventually(Path(gate).exists, 120)
+
+        return super().generate(states, inputs, gated)
+
+    @collective
+    def take_forwards(self):
+        forwards, self.forwards = self.forwards, 0
+        return forwards
+
+
+def start(model, **options):
+    return calotype.Client(model, device="cpu", diffusion_model_runner_cls=f"{__name__}.GatedRunner", **options)
+
+
+def forwards(client):
+    return sum(client.collective_rpc("take_forwards"))
+
+
+def hold(client, gate, **arguments):
+    job = client.submit(f"hold {gate}", **arguments)
+    assert any(event.step == 2 for event in job)
+    return job
+
+
+@pytest.fixture(scope="module")
+def sdxl():
+    with start(checkpoint("sdxl"), max_steps=60, max_pixels=256 * 256) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def sd3():
+    """Batches. A burst ends the wait by filling a batch; a lone request pays the quiet period of 50 ms."""
+    with start(checkpoint("sd3"), request_batching=True, request_batch_max_wait_ms=5000, max_num_seqs=4) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def audio():
+    with start(checkpoint("stable-audio")) as client:
+        yield client
+
+
+OWN_PIPELINE = """
+import torch
+from diffusers import DiffusionPipeline, ImagePipelineOutput
+
+class Fader(DiffusionPipeline):
+    def __init__(self, vae):
+        self.register_modules(vae=vae)
+
+    def __call__(self, prompt: str, fade: float, height: int = 20, num_inference_steps: int = 8, generator=None):
+        pixels = torch.rand(1, height // 10 * 10, 20, 3, generator=generator)
+        for _ in self.progress_bar(range(num_inference_steps)):
+            pixels = pixels * torch.tensor(fade).sqrt()
+        return ImagePipelineOutput(images=pixels.numpy())
+"""
+
+
+@pytest.fixture(scope="module")
+def own_code(tmp_path_factory):
+    """A checkpoint with a pipeline of its own, which has no callback, a required argument and its own rounding."""
+    folder = tmp_path_factory.mktemp("own-code")
+    shutil.copytree(checkpoint("sdxl") / "vae", folder / "vae")
+    (folder / "fader.py").write_text(OWN_PIPELINE)
+    index = {"_class_name": ["fader", "Fader"], "vae": ["diffusers", "AutoencoderKL"]}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fader(own_code, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        client = start(own_code, trust_remote_code=True)
+    with client:
+        yield client
+
+
+def test_sdxl_matches_diffusers_with_its_own_arguments(sdxl):
+    arguments = {"negative_prompt": "blur", "original_size": (96, 80), "guidance_rescale": 0.5, "clip_skip": 1}
+    result = assert_matches(sdxl, checkpoint("sdxl"), PROMPT, seed=3, num_images_per_prompt=2, **SMALL, **arguments)
+    assert result.seeds == [3, 4]
+    assert result.settings["guidance_scale"] == 5.0
+
+
+def test_sd3_matches_diffusers_with_its_own_defaults(sd3):
+    assert assert_matches(sd3, checkpoint("sd3"), PROMPT, seed=1).settings["num_inference_steps"] == 28
+
+
+@pytest.mark.parametrize("output_type", ["pil", "pt", "latent"])
+def test_output_types(sdxl, output_type):
+    arguments = SMALL | {"output_type": output_type}
+    actual = support.media(sdxl.generate(PROMPT, seed=0, **arguments))
+    expected = oracle(checkpoint("sdxl"), PROMPT, seed=0, **arguments)
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    assert np.abs(actual.astype(float) - expected).max() <= (1 if output_type == "pil" else support.TOLERANCE)
+
+
+def test_stable_audio_matches_diffusers_and_its_wav_reads_back(audio, tmp_path):
+    arguments = {"audio_end_in_s": 0.75, "num_inference_steps": 4}
+    result = audio.generate("rain", seed=5, num_waveforms_per_prompt=2, **arguments)
+    expected = oracle(checkpoint("stable-audio"), "rain", seed=6, **arguments)
+    assert isinstance(result.audios, torch.Tensor) and audio.info.output_kind == "audios"
+    assert_close(result.audios[1:], expected)
+    with wave.open(str(result.save(tmp_path / "rain.wav")[1])) as file:
+        assert (file.getframerate(), file.getnchannels(), file.getnframes()) == (8000, 2, 6000)
+        samples = np.frombuffer(file.readframes(6000), "<i2").reshape(-1, 2).T / 32767
+    assert_close(samples, expected[0].clip(-1, 1))
+
+
+def test_audio_can_start_from_a_waveform(audio):
+    start_from = {"initial_audio_waveforms": torch.linspace(0, 900, 8192).sin().expand(1, 2, -1)}
+    arguments = {"initial_audio_sampling_rate": 8000, "num_inference_steps": 3, "audio_end_in_s": 0.5}
+    assert_matches(audio, checkpoint("stable-audio"), "rain", **start_from, **arguments)
+
+
+@pytest.mark.parametrize("engine", ["sdxl", "sd3", "audio"])
+def test_an_abort_stops_the_pipeline_within_two_steps(engine, request, tmp_path):
+    client = request.getfixturevalue(engine)
+    arguments = {"num_inference_steps": 3, "output_type": "np", "seed": 0}
+    before = support.media(client.generate(PROMPT, **arguments))
+    forwards(client)
+    job = hold(client, tmp_path / "gate", num_inference_steps=40)
+    job.abort()
+    client.stats()  # by its answer, the engine has seen the abort
+    (tmp_path / "gate").touch()
+    with pytest.raises(DiffusionRequestAbortedError):
+        job.result(60)
+    assert 2 <= forwards(client) <= 4
+    assert np.array_equal(support.media(client.generate(PROMPT, **arguments)), before)
+
+
+@pytest.mark.parametrize(("engine", "stem"), [("sdxl", "StableDiffusionXL"), ("sd3", "StableDiffusion3")])
+def test_image_to_image_and_inpainting_from_a_text_to_image_checkpoint(engine, stem, request):
+    client, parts = request.getfixturevalue(engine), stock(checkpoint(engine)).components
+    arguments = {"image": picture(0), "strength": 0.5, "num_inference_steps": 6, "output_type": "np"}
+    job = client.submit(PROMPT, seed=2, **arguments | {"image": picture(0).convert("RGBA")})
+    assert [(event.step, event.total_steps) for event in job] == [(1, 3), (2, 3), (3, 3)]
+    redrawn = job.result().images
+    assert_close(redrawn, oracle(getattr(diffusers, f"{stem}Img2ImgPipeline")(**parts), PROMPT, seed=2, **arguments))
+
+    inpaint = getattr(diffusers, f"{stem}InpaintPipeline")(**parts)
+    mask = picture(1).convert("L").point(lambda value: 255 * (value > 128))
+    inpainted = assert_matches(client, inpaint, PROMPT, seed=2, mask_image=mask, **arguments).images
+    assert np.abs(inpainted - redrawn).max() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"guidance_scal": 2}, "did you mean 'guidance_scale'"),
+        ({"guidance_scale": "high"}, "guidance_scale must be a number"),
+        ({"original_size": (1, 2, 3)}, "original_size must be a tuple of 2"),
+        ({"prompt_2": ["a", "b"]}, "prompt_2 must be a string"),
+        ({"height": 68}, "multiple of 8"),
+        ({"height": 512, "width": 512}, "max_pixels"),
+        ({"image": picture(0, 512, 512)}, "max_pixels"),
+        ({"num_inference_steps": 61}, "max_steps"),
+        ({"quality": "fast"}, "quality='fast' is not available"),
+        ({"preview_every": 1}, "preview_every=1 is not available"),
+        ({"strength": 0.5}, "takes no strength; it applies when image is given"),
+        ({"image": picture(0), "height": 64}, "takes no height"),
+        ({"mask_image": picture(0)}, "needs image"),
+        ({"latents": torch.zeros(2, 4, 8, 8)}, "latents must be one tensor of shape"),
+        ({"image": picture(0), "strength": 1.5}, "refuses the request: .*strength"),
+        ({"image": picture(0), "strength": 0.01}, "no denoising step is left"),
+        ({"prompt_embeds": torch.zeros(1, 77, 64)}, "refuses the request: Cannot forward both"),
+    ],
+)
+def test_bad_arguments_are_refused(sdxl, arguments, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        sdxl.generate(PROMPT, **arguments)
+
+
+@pytest.mark.parametrize("output_type", ["pil", "latent"])
+def test_nan_is_an_error(sdxl, output_type):
+    with pytest.raises(GenerationError, match="NaN"):
+        sdxl.generate(PROMPT, latents=torch.full((1, 4, 8, 8), torch.nan), **SMALL | {"output_type": output_type})
+
+
+def test_vae_tiling_lasts_one_request(sdxl):
+    arguments = SMALL | {"height": 128, "width": 96, "num_inference_steps": 1}
+    tiling = support.load_stock(checkpoint("sdxl"))
+    tiling.vae.enable_tiling()
+    tiled = sdxl.generate(PROMPT, seed=0, vae_tiling=True, **arguments).images
+    assert_close(tiled, oracle(tiling, PROMPT, seed=0, **arguments))
+    assert np.abs(tiled - assert_matches(sdxl, checkpoint("sdxl"), PROMPT, **arguments).images).max() > 0.01
+
+
+def test_a_lora_lasts_one_request(sd3, tmp_path):
+    generator, layer = torch.Generator().manual_seed(0), "transformer.transformer_blocks.0.attn.to_v"
+    shapes = {f"{layer}.lora_A.weight": (4, 64), f"{layer}.lora_B.weight": (64, 4)}
+    save_file({name: torch.randn(s, generator=generator) for name, s in shapes.items()}, tmp_path / "a.safetensors")
+    save_file({"other.lora_A.weight": torch.ones(4, 4)}, tmp_path / "other.safetensors")
+    adapted = support.load_stock(checkpoint("sd3"))
+    adapted.load_lora_weights(tmp_path, weight_name="a.safetensors", adapter_name="a")
+    adapted.set_adapters("a", 0.5)
+    styled = sd3.generate(PROMPT, seed=0, lora=(tmp_path / "a.safetensors", 0.5), **SMALL).images
+    assert_close(styled, oracle(adapted, PROMPT, seed=0, **SMALL))
+    with pytest.raises(InvalidRequestError, match="LoRA"):
+        sd3.generate(PROMPT, lora=tmp_path / "other.safetensors", **SMALL)
+    assert np.abs(styled - assert_matches(sd3, checkpoint("sd3"), PROMPT, **SMALL).images).max() > 0.01
+
+
+def test_sleep_and_wake_up(sdxl):
+    sdxl.sleep()
+    sdxl.wake_up()
+    assert_matches(sdxl, checkpoint("sdxl"), PROMPT, **SMALL)
+
+
+def queue_behind_a_held_request(client, gate, calls):
+    """Returns the jobs, all waiting at once when the worker became free, and the forwards that they took."""
+    forwards(client)
+    held = hold(client, gate, **SMALL)
+    jobs = [client.submit(**call) for call in calls]
+    gate.touch()
+    held.result(60)
+    support.eventually(lambda: all(job.done() for job in jobs), 120)
+    return jobs, forwards(client) - SMALL["num_inference_steps"]
+
+
+def test_requests_run_alone_unless_batching_is_asked_for(sdxl, tmp_path):
+    _, count = queue_behind_a_held_request(sdxl, tmp_path / "gate", [SMALL | {"prompt": PROMPT}] * 2)
+    assert count == 2 * 3
+
+
+def test_equal_arguments_share_a_call_and_others_do_not(sd3, tmp_path):
+    changes = [
+        {"prompt": "a", "negative_prompt": "x"},
+        {"prompt": "a longer prompt", "negative_prompt": "y", "guidance_scale": 7},
+        {"prompt": "b", "negative_prompt": "z", "clip_skip": 1},
+        {"prompt": "c"},
+    ]
+    calls = [SMALL | {"seed": seed} | change for seed, change in enumerate(changes)]
+    calls[0]["num_images_per_prompt"] = 2
+    jobs, count = queue_behind_a_held_request(sd3, tmp_path / "gate", calls)
+    assert count == 3 * 3
+    for job, call in zip(jobs, calls, strict=True):
+        assert_close(job.result().images, oracle(checkpoint("sd3"), **call))
+
+
+def test_latents_join_a_batch_and_bad_ones_fail_alone(sd3, tmp_path):
+    noise = torch.randn(2, 1, 16, 8, 8, generator=torch.Generator().manual_seed(0))
+    calls = [SMALL | {"prompt": PROMPT, "seed": 0, "latents": one} for one in (*noise, None, noise[0] * torch.nan)]
+    *good, bad = queue_behind_a_held_request(sd3, tmp_path / "gate", calls)[0]
+    with pytest.raises(GenerationError, match="NaN"):
+        bad.result()
+    for job, call in zip(good, calls, strict=False):
+        assert_close(job.result().images, oracle(checkpoint("sd3"), **call))
+
+
+def test_the_admission_wait_gathers_a_burst(sd3):
+    """Without the wait, the first of a burst would always run alone. A busy machine may split some bursts."""
+
+    def ran_as_one():
+        forwards(sd3)
+        sd3.generate(["a", "b", "c"], **SMALL)
+        return forwards(sd3) == 3
+
+    assert any(ran_as_one() for _ in range(10))
+    assert sd3.generate(PROMPT, **SMALL).timings["queue"] >= 0.045
+
+
+def test_a_video_pipeline_can_be_forced_through_the_adapter(tmp_path):
+    arguments = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2, "max_sequence_length": 16}
+    with start(checkpoint("wan"), family="diffusers") as client:
+        result = assert_matches(client, checkpoint("wan"), PROMPT, **arguments)
+        assert forwards(client) == 2 * 2  # no warm-up, and a pass for each guidance branch
+        with pytest.raises(InvalidRequestError, match="num_frames must be a multiple of 4 plus 1"):
+            client.generate(PROMPT, **arguments | {"num_frames": 6})
+        with pytest.raises(InvalidRequestError, match="multiple of 16"):
+            client.generate(PROMPT, **arguments | {"width": 40})
+    with av.open(result.save(tmp_path / "fox.mp4")[0]) as video:
+        assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (16, 5)
+
+
+def test_a_checkpoints_own_pipeline_runs_when_trusted(fader):
+    job = fader.submit(PROMPT, fade=0.81, num_inference_steps=2, seed=4, output_type="np")
+    assert [(event.step, event.total_steps) for event in job] == [(1, 2), (2, 2)]
+    assert_close(job.result().images, 0.81 * torch.rand(1, 20, 20, 3, generator=torch.Generator().manual_seed(4)))
+
+
+def test_a_pipeline_without_a_callback_stops_at_its_progress_bar(fader, tmp_path):
+    before = fader.stats()["forward_passes"]
+    job = hold(fader, tmp_path / "gate", fade=1.0)
+    job.abort()
+    fader.stats()
+    (tmp_path / "gate").touch()
+    fader.collective_rpc("ping")
+    assert fader.stats()["forward_passes"] - before == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({}, InvalidRequestError, "Fader needs fade"),
+        ({"fade": 1, "height": 25}, InvalidRequestError, "turns height=25 into 20"),
+        ({"fade": 1, "output_type": "latent"}, InvalidRequestError, "cannot give output_type='latent'"),
+        ({"fade": 1, "lora": "style.safetensors"}, InvalidRequestError, "no LoRA loader"),
+        ({"fade": -1}, GenerationError, "NaN"),
+    ],
+)
+def test_an_unknown_pipeline_is_checked_too(fader, arguments, error, message):
+    with pytest.raises(error, match=message):
+        fader.generate(PROMPT, **arguments)
+
+
+def test_a_checkpoints_own_code_needs_trust(own_code):
+    with pytest.raises(InvalidRequestError, match=r"fader\.py.*trust_remote_code=True"):
+        start(own_code)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention_backend": "torch"},
+        *(
+            pytest.param(options, marks=pytest.mark.full)
+            for options in (
+                {"compile": True},
+                {"load_format": "random"},
+                {"kv_cache_pages": 8},
+                {"step_execution": True},
+                {"request_batch_max_wait_ms": 10},
+            )
+        ),
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_of_native_families_are_refused(options):
+    with pytest.raises(InvalidRequestError, match=next(iter(options))):
+        start(checkpoint("sdxl"), **options)
+
+
+def pickle_the_unet(folder):
+    next((folder / "unet").glob("*.safetensors")).rename(folder / "unet/diffusion_pytorch_model.bin")
+
+
+def drop_a_tensor(folder):
+    path = folder / "text_encoder/model.safetensors"
+    save_file(dict(list(load_file(path).items())[1:]), path, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (pickle_the_unet, "pickled weights.*save_pretrained"),
+        (lambda folder: shutil.rmtree(folder / "vae"), "vae is missing; download"),
+        pytest.param(drop_a_tensor, "lacks the tensor", marks=pytest.mark.full),
+        pytest.param(
+            lambda folder: (folder / "tokenizer/tokenizer.json").unlink(), "no vocabulary", marks=pytest.mark.full
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_says_what_to_do(damage, message, tmp_path):
+    damage(shutil.copytree(checkpoint("sdxl"), tmp_path / "copy"))
+    with pytest.raises(InvalidRequestError, match=message):
+        start(tmp_path / "copy")
+
+
+@pytest.mark.full
+def test_qwen_image_runs_through_the_adapter(qwen):
+    with start(qwen, family="diffusers") as client:
+        assert_matches(client, qwen, PROMPT, image=picture(0, mode="RGBA"), output_resolution=64, **SMALL)
+
+
+@pytest.mark.full
+def test_a_replica_serves_while_another_is_busy(tmp_path):
+    with start(checkpoint("sdxl"), data_parallel_size=2) as client:
+        held = hold(client, tmp_path / "gate", **SMALL)
+        assert_all_match(client, checkpoint("sdxl"), [SMALL | {"prompt": PROMPT, "seed": seed} for seed in range(2)])
+        assert not held.done()
+        (tmp_path / "gate").touch()
+        held.result(60)
+        assert sorted(client.collective_rpc("take_forwards")) == [2 + 3, 2 + 6]  # each warmed up for two steps
