@@ -54,4 +54,5 @@ def rebuild_error(name: str | None, message: str) -> Exception:
 
 def describe(error: BaseException) -> str:
     """One phrase for an error, with its type unless the message was written for users."""
-    return str(error) if isinstance(error, CalotypeError) else f"{type(error).__name__}: {error}"
+    phrase = str(error) if isinstance(error, CalotypeError) else f"{type(error).__name__}: {error}"
+    return phrase.encode(errors="backslashreplace").decode()  # a message cannot carry a lone surrogate

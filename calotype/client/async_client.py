@@ -51,13 +51,9 @@ class AsyncClient(BaseClient):
     async def _start(self, prompts: list[Any], arguments: dict[str, Any], *, events: bool) -> list[AsyncJob]:
         await self
         submits = await asyncio.to_thread(self._prepare, prompts, arguments, events=events)  # it decodes pictures
-        jobs, acceptances = [], []
+        jobs: list[AsyncJob] = []
         try:
-            for submit in submits:
-                progress, accepted = self._send(submit)
-                jobs.append(AsyncJob(self, self._connection, progress))
-                acceptances.append(accepted)
-            for accepted in acceptances:
+            for accepted in [self._send(submit, AsyncJob, jobs) for submit in submits]:
                 await asyncio.wrap_future(accepted)
         except BaseException:
             for job in jobs:

@@ -9,19 +9,20 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from calotype.client.arguments import split_arguments, to_plain
 from calotype.client.connection import Connection
+from calotype.client.job import BaseJob
 from calotype.client.launch import EngineProcess
 from calotype.client.progress import Progress
 from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
-from calotype.ipc import messages
 from calotype.ipc.messages import Call, Submit
 
 Prompts = str | Sequence[str] | None
 OnPhase = Callable[[str], object]
+J = TypeVar("J", bound=BaseJob)
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,15 @@ class BaseClient:
             submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), own, inputs, events))
         return submits
 
-    def _send(self, submit: Submit) -> tuple[Progress, Future[None]]:
+    def _send(self, submit: Submit, job_class: type[J], jobs: list[J]) -> Future[None]:
+        """The job joins `jobs` before its request leaves, so that no Ctrl-C can leave a request without one."""
         progress = Progress(submit.request_id, submit.prompt, submit.inputs, keep_events=submit.emit_progress)
-        return progress, self._connection.call(submit, progress)
+        jobs.append(job_class(self, self._connection, progress))
+        return self._connection.call(submit, progress)
 
     def _rpc(
         self, method: str, timeout: float | None, args: Sequence[Any], kwargs: dict[str, Any] | None, rank: int | None
     ) -> Future[Any]:
         if isinstance(rank, bool):
             raise ValueError(f"unique_reply_rank must be a rank, not {rank!r}")
-        return self._connection.call(messages.round_trip(Call(0, method, list(args), kwargs or {}, timeout, rank)))
+        return self._connection.call(Call(0, method, list(args), kwargs or {}, timeout, rank))

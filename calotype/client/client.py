@@ -62,13 +62,10 @@ class Client(BaseClient):
         return self._start([prompt], arguments, events=True)[0]
 
     def _start(self, prompts: list[Any], arguments: dict[str, Any], *, events: bool) -> list[Job]:
-        jobs, acceptances = [], []
+        submits = self._prepare(prompts, arguments, events=events)
+        jobs: list[Job] = []
         try:
-            for submit in self._prepare(prompts, arguments, events=events):
-                progress, accepted = self._send(submit)
-                jobs.append(Job(self, self._connection, progress))
-                acceptances.append(accepted)
-            for accepted in acceptances:
+            for accepted in [self._send(submit, Job, jobs) for submit in submits]:
                 accepted.result()
         except BaseException:
             for job in jobs:

@@ -30,7 +30,12 @@ class BaseJob:
         return self._progress.request_id
 
     def done(self) -> bool:
+        if not self._progress.ended:
+            self._connection.refuse_forks()
         return self._progress.ended
+
+    def _has_news(self) -> bool:
+        return self.done() or self._progress.has_events()
 
     def abort(self) -> None:
         """Returns at once. `result` then raises `DiffusionRequestAbortedError`, unless the job had finished."""
@@ -47,7 +52,7 @@ class Job(BaseJob):
     def __iter__(self) -> Iterator[Event]:
         """The events not yet read, until the job ends. If it failed, `result` says why."""
         while True:
-            self._progress.wait(self._progress.has_news)
+            self._progress.wait(self._has_news)
             if event := self._progress.next_event():
                 yield event
             elif self.done():
@@ -68,7 +73,7 @@ class AsyncJob(BaseJob):
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         while True:
-            await self._wait(self._progress.has_news)
+            await self._wait(self._has_news)
             if event := self._progress.next_event():
                 yield event
             elif self.done():

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from calotype.errors import InvalidRequestError
 
@@ -18,7 +18,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PP
 def load_picture(source: Any, argument: str, max_pixels: int) -> Image.Image:
     """`source` is a path, a file's bytes, an open binary file, a PIL picture or an array of pixels."""
     is_path = isinstance(source, str | os.PathLike)
-    name = f"{argument} {os.fspath(source)[:200]!r}" if is_path else argument
+    path = source if is_path else source.filename if isinstance(source, ImageFile.ImageFile) else None
+    name = f"{argument} {os.fspath(path)[:200]!r}" if path else argument
     try:
         if isinstance(source, np.ndarray):
             _check_size(name, *reversed((*source.shape, 1, 1)[:2]), max_pixels=max_pixels)

@@ -72,8 +72,8 @@ class Progress:
                 self._error, self.ended, self._inputs, self._parts = (error_type, message), True, {}, []
             self._notify()
 
-    def has_news(self) -> bool:
-        return self.ended or bool(self._events)
+    def has_events(self) -> bool:
+        return bool(self._events)
 
     def next_event(self) -> Event | None:
         with self._changed:

@@ -27,6 +27,10 @@ class Desk:
         self.replicas, self.tickets = replicas, tickets
         self.stats = Stats()
         self.asleep = False
+        self._suspects: set[Ticket] = set()  # were running when a worker was lost, and now run alone
+
+    def has_suspect(self, replica: Replica) -> bool:
+        return bool(self._suspects) and any(ticket.replica == replica.index for ticket in self._suspects)
 
     def place(self, ticket: Ticket, replica: Replica | None = None) -> None:
         request = ticket.request
@@ -38,7 +42,7 @@ class Desk:
         replica = replica or routing.choose_replica(self.replicas, request)
         request.kv_sender_info = routing.choose_sender(self.replicas, replica, request)
         try:
-            replica.scheduler.add_request(request, alone=ticket.runs_alone)
+            replica.scheduler.add_request(request, alone=ticket in self._suspects)
         except (ValueError, TypeError) as error:
             self.end(ticket, DiffusionOutput.from_error(InvalidRequestError(str(error))))
             return
@@ -102,7 +106,7 @@ class Desk:
         for request, status in orphans:
             ticket = self.tickets[request.request_id]
             if request.request_id in suspects:
-                ticket.runs_alone = True
+                self._suspects.add(ticket)
                 ticket.workers_lost += len(suspects) == 1
             if status is Status.FINISHED_ABORTED:
                 self.end(ticket, DiffusionOutput(aborted=True))
@@ -119,6 +123,7 @@ class Desk:
     def end(self, ticket: Ticket, output: DiffusionOutput) -> None:
         request_id = ticket.request.request_id
         del self.tickets[request_id]
+        self._suspects.discard(ticket)
         ticket.finish(output)
         outcome = self.stats.count_request(output)
         seconds = time.monotonic() - ticket.accepted_at

@@ -30,6 +30,7 @@ from calotype.ipc.sockets import MAX_SOCKET_PATH, bind_router
 logger = logging.getLogger(__name__)
 
 _FAREWELL_MILLISECONDS = 500
+_ROOM_FOR_HOUSEKEEPING = 1024  # bytes; a greeting, abort or release that was dropped would hang its client
 
 
 class Host:
@@ -39,7 +40,7 @@ class Host:
         self._config, self._address, self._owner_pid = config, address, owner_pid
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.setsockopt(zmq.MAXMSGSIZE, config.max_message_bytes)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, max(config.max_message_bytes, _ROOM_FOR_HOUSEKEEPING))
         self._decode: messages.Decoder[FromClient] = messages.Decoder(FromClient)
         self._sessions: dict[bytes, Session] = {}
         self._tasks: set[asyncio.Task[None]] = set()

@@ -83,10 +83,11 @@ class BusyLoop:
         future: Future[T] = Future()
 
         def run() -> None:
-            if self.error is None:
+            try:
+                self.check()
                 question(future)
-            else:
-                _fail(future, self.error)
+            except Exception as error:
+                _fail(future, error)
 
         with self.lock:
             self.check()
@@ -159,7 +160,9 @@ class BusyLoop:
         if len(self.replicas) > 1:
             self.desk.rebalance()
         for replica in self.replicas:
-            while replica.health is Health.READY and replica.wants_cycle(call_is_waiting=self.calls.is_waiting):
+            while replica.health is Health.READY and replica.wants_cycle(
+                call_is_waiting=self.calls.is_waiting, has_suspect=self.desk.has_suspect(replica)
+            ):
                 if wait := replica.scheduler.admission_wait(now):
                     wake_at = min(wake_at, now + wait)
                     break
@@ -279,14 +282,16 @@ class BusyLoop:
         suspects = {*replica.decoding, *(id_ for cycle in replica.in_flight for id_ in cycle.scheduled_request_ids)}
         if replica.health is Health.READY and time.monotonic() - replica.since > _STABLE_SECONDS:
             replica.failures = replica.fruitless_starts = 0
-        replica.fruitless_starts += not suspects
+        if suspects:
+            replica.fruitless_starts = 0
         self.calls.lose(replica, cause)
         replica.kill()
         with contextlib.suppress(OSError):
             os.unlink(replica.store_path)
         replica.since = time.monotonic() + min(_LONGEST_BACKOFF, 0.25 * (2 ** min(replica.failures, 8) - 1))
         replica.failures += 1
-        if replica.fruitless_starts > self.config.max_restarts or not self.config.max_restarts:
+        replica.fruitless_starts += 1
+        if replica.fruitless_starts > self.config.max_restarts:
             replica.health = Health.GIVEN_UP
         if all(each.health is Health.GIVEN_UP for each in self.replicas):
             self.stop(

@@ -34,7 +34,7 @@ class Replica:
         self.decoding: dict[str, float] = {}  # when each background decode last showed life
         self.answering_call = False
         self.failures = 0  # since it last completed a forward
-        self.fruitless_starts = 0  # in a row, that ended with no request to blame
+        self.fruitless_starts = 0  # restarts since it last got as far as running a request
         self.since = time.monotonic()  # the last start or sign of life; when DOWN, the time to start again
         self.last_cycle_seconds = math.inf
         self.store_path = ""
@@ -85,11 +85,14 @@ class Replica:
             return None
         return {"replica": self.index, "pids": [worker.process.pid for worker in self.workers], "pools": pools}
 
-    def wants_cycle(self, *, call_is_waiting: bool) -> bool:
-        """A second cycle goes out behind the first only while steps are short, so long ones stay well scheduled."""
+    def wants_cycle(self, *, call_is_waiting: bool, has_suspect: bool) -> bool:
+        """A second cycle goes out behind the first only while steps are short, so long ones stay well scheduled.
+
+        With a suspect on board nothing overlaps, not even a decode, so that the next crash has one possible cause.
+        """
         if not self.scheduler.has_requests():
             return self.scheduler.has_news or (self.scheduler.loads.in_flight and not self.is_busy)
-        if self.answering_call:
+        if self.answering_call or (has_suspect and (self.in_flight or self.decoding)):
             return False
         if not self.in_flight:
             return True

@@ -24,7 +24,6 @@ class Ticket:
     result: DiffusionOutput | None = None
     done: bool = False
 
-    runs_alone: bool = False
     workers_lost: int = 0  # while it ran alone
 
     # A request that runs again repeats its steps and chunks. The caller sees each once.

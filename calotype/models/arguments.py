@@ -77,10 +77,12 @@ def text(max_chars: int) -> Check:
     return check
 
 
-def list_of(item: Check, max_length: int) -> Check:
+def list_of(item: Check, max_length: int, limit: str | None = None) -> Check:
     def check(name: str, value: Any) -> list[Any]:
         if not isinstance(value, list | tuple | np.ndarray) or not 0 < len(value) <= max_length:
-            raise refuse(name, value, f"a list of 1 to {max_length} values")
+            raise refuse(
+                name, value, f"a list of 1 to {max_length} values" + (f" (the limit {limit})" if limit else "")
+            )
         return [item(f"{name}[{position}]", entry) for position, entry in enumerate(value)]
 
     return check

@@ -211,7 +211,7 @@ class Planner(Capabilities, ABC):
         """`num_inference_steps` with its default, and `sigmas`."""
         return {
             "num_inference_steps": Parameter(checks.integer(1, self.config.max_steps, "max_steps"), steps),
-            "sigmas": Parameter(checks.list_of(checks.number(0, 1), self.config.max_steps)),
+            "sigmas": Parameter(checks.list_of(checks.number(0, 1), self.config.max_steps, "max_steps")),
         }
 
     def default_steps(self) -> int | None:

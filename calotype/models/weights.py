@@ -37,7 +37,9 @@ class Weights:
         index = f"{component}/{_STEM}.safetensors.index.json"
         names = {f"{_STEM}.safetensors"}
         if (checkpoint.path / index).exists():
-            names = set(checkpoint.read_json(index)["weight_map"].values())
+            if not isinstance(shards := checkpoint.read_json(index).get("weight_map"), dict):
+                raise InvalidRequestError(f"{checkpoint.path / index} has no weight_map; download it again")
+            names = set(shards.values())
         files = {}
         for path in [checkpoint.file(f"{component}/{name}") for name in sorted(names)]:
             with _open(path) as file:

@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import threading
+import time
 import traceback
 
 import torch
@@ -36,6 +37,7 @@ from calotype.outputs import handles_of
 from calotype.plugins import import_class
 from calotype.runner.cycles import CycleExecutor
 from calotype.runner.model_runner import DiffusionModelRunner
+from calotype.runner.parallel import CollectiveError
 from calotype.runner.stepper import ForwardFailedAloneError
 
 logger = logging.getLogger(__name__)
@@ -70,6 +72,9 @@ class Worker:
             return
         except ForwardFailedAloneError as error:
             self.send(Broken(str(error), failed=error.blamed))
+        except CollectiveError as error:
+            time.sleep(1)  # if a peer has died, let the engine report that: it is the cause
+            self.send(Broken(str(error)))
         except CalotypeError as error:
             self.send(Broken(str(error), error_name(error)))
         except Exception as error:

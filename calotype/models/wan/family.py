@@ -60,7 +60,9 @@ class Wan(NativeFamily):
         return self.text_encoder(ids.to(self.device)).last_hidden_state[0].to(self.dtype)
 
     def context_features(self, state: DiffusionRequestState, context_id: str) -> tuple[str, Tensor]:
-        owners = {text_context_id(expert, branch): (expert, branch) for expert in self.transformers for branch in (0, 1)}
+        owners = {
+            text_context_id(expert, branch): (expert, branch) for expert in self.transformers for branch in (0, 1)
+        }
         expert, branch = owners[context_id]
         embeds = state.embeds(branch)
         assert embeds is not None

@@ -1,0 +1,59 @@
+"""Running out of memory, and output that is not finite. The `calm` fixture checks that memory comes back."""
+
+import numpy as np
+import pytest
+
+import calotype
+from tests.lifecycle.faults import LARGE, PATIENCE, submit_together
+from tests.support import SMALL, assert_close, assert_matches, media, oracle, stock
+
+OOM = "run out of memory"
+STAGES = [("encode", SMALL), ("step", SMALL), ("decode", SMALL), ("decode", LARGE)]
+
+
+def test_a_batch_that_does_not_fit_is_halved_until_it_does(calm, qwen):
+    client, faults = calm
+    faults.arm("step", OOM, above=1, times=None)
+    calls = [{"prompt": f"fox {index}", "seed": index, **SMALL} for index in range(4)]
+    for job, call in zip(submit_together(client, faults, calls), calls, strict=True):
+        assert_close(media(job.result(PATIENCE)), oracle(qwen, **call))
+    assert {len(call["prompts"]) for call in faults.calls("step", "fox 0")} == {4, 2, 1}
+
+
+@pytest.mark.parametrize(("stage", "size"), STAGES)
+def test_a_passing_shortage_is_not_the_callers_problem(calm, qwen, stage, size):
+    client, faults = calm
+    order = faults.arm(stage, OOM)
+    assert_matches(client, qwen, "a fox", **size)
+    assert order.strikes
+
+
+@pytest.mark.parametrize(("stage", "size"), STAGES)
+def test_only_the_request_that_cannot_fit_alone_fails(calm, qwen, stage, size):
+    client, faults = calm
+    faults.arm(stage, OOM, prompt="giant", times=None)
+    small = {"prompt": "neighbour", "seed": 1, **SMALL}
+    giant, neighbour = submit_together(client, faults, [{"prompt": "giant", **size}, small])
+    advice = {"encode": "smaller reference", "step": "smaller size", "decode": "vae_tiling=True"}[stage]
+    with pytest.raises(calotype.GenerationError, match=f"{size['width']}x{size['height']}.*20.00 GiB.*{advice}"):
+        giant.result(PATIENCE)
+    assert_close(media(neighbour.result(PATIENCE)), oracle(qwen, **small))
+
+
+@pytest.mark.parametrize("output_type", ["pil", "latent"])
+def test_latents_that_overflow_give_an_error_and_no_black_picture(calm, output_type):
+    client, faults = calm
+    faults.arm("step", "spoil", after=1)
+    with pytest.raises(calotype.GenerationError, match="NaN or infinite"):
+        client.generate("a fox", **SMALL | {"output_type": output_type})
+
+
+def test_nan_reaches_neither_a_neighbour_nor_the_next_user_of_its_pages(calm, qwen):
+    client, faults = calm
+    embeds = np.full((1, 64, stock(qwen).transformer.config.context_in_dim), np.nan, np.float32)
+    healthy = {"prompt": "beside NaN", "seed": 1, **SMALL}
+    spoilt, neighbour = submit_together(client, faults, [{"prompt_embeds": embeds, **SMALL}, healthy])
+    with pytest.raises(calotype.GenerationError, match="NaN or infinite"):
+        spoilt.result(PATIENCE)
+    assert_close(media(neighbour.result(PATIENCE)), oracle(qwen, **healthy))
+    assert_matches(client, qwen, "after NaN", **SMALL)
