@@ -28,6 +28,31 @@ test-full: $(INSTALLED)
 gpu-test: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
 	$(GPU_PYTHON) -m pytest -q -m gpu
 
+# Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
+BENCH_PARTS := bench-qwen bench-klein bench-compiled bench-overhead bench-scheduling bench-matmul bench-parallel \
+	bench-quality
+BENCH := $(BIN)/python -m calotype bench --device cpu
+.PHONY: bench gpu-bench $(BENCH_PARTS)
+
+bench: $(BENCH_PARTS)
+
+bench-qwen: $(INSTALLED)
+	$(BENCH) bench:qwen-image-2.1 --output out/$@
+
+bench-klein: $(INSTALLED)
+	$(BENCH) bench:flux2-klein-kv --workload single --steps 4 --output out/$@
+
+bench-compiled: $(INSTALLED)
+	$(BENCH) bench:qwen-image-2.1 --workload single --compile --peer diffusers compiled --output out/$@
+
+bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality: bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$*
+
+gpu-bench: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
+	$(GPU_PYTHON) -m benchmarks.attention
+	$(GPU_PYTHON) -m calotype bench random:qwen-image-2.1 --device cuda --kv-cache-pages 128 \
+		--workload single --size 1024 --steps 40 --repeats 3 --peer diffusers compiled --output out/$@
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
