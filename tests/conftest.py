@@ -32,5 +32,6 @@ def qwen():
 @pytest.fixture(scope="session")
 def client(qwen):
     """One engine for every test that leaves it as it found it."""
-    with calotype.Client(qwen, device="cpu", max_num_seqs=8) as client:
+    runner = "tests.runners.WatchedRunner"
+    with calotype.Client(qwen, device="cpu", max_num_seqs=8, diffusion_model_runner_cls=runner) as client:
         yield client
