@@ -17,6 +17,8 @@ MOMENTUM = 0.92
 WARMUP_STEPS = 50
 DECAY_SHARE = 0.7
 SAVE_EVERY = 250
+# Without instructions for it, bfloat16 is many times slower than float32.
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 # Takes the step's random stream and the share of training done; returns named terms to be summed.
 Loss = Callable[[np.random.Generator, float], dict[str, torch.Tensor]]
@@ -32,7 +34,8 @@ class Stage:
 
 def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
     """Push every singular value of a stack of wide matrices towards one (Newton-Schulz)."""
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16()
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.bfloat16() if HAS_BFLOAT16 else x
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from training import text_code, transformer_data
 from training.latent_code import CHANNELS, GRID, STRIDE, tokens
-from training.optimiser import Stage, fit
+from training.optimiser import HAS_BFLOAT16, Stage, fit
 from training.scenes import RADII, SHAPES, SIZE, Scene
 from training.transformer_forward import HEAD_DIM, HEADS, ROPE_AXES, SLOW_TIME_FEATURES, WIDTH, predict, target_layer
 
@@ -98,7 +98,7 @@ def _loss(
     clean = tokens(scenes)
     noise, time = torch.randn(clean.shape), _times(len(scenes))
     noisy = clean.lerp(noise, time[:, None, None])
-    velocity, outputs = predict(parts["model"], prefixes, noisy, time, run_target, bfloat16=True)
+    velocity, outputs = predict(parts["model"], prefixes, noisy, time, run_target, bfloat16=HAS_BFLOAT16)
     fade = min(1.0, max(0.1, 2 - 2.5 * progress))
     return {
         "edit" if edit else "picture": F.mse_loss(velocity, noise - clean),
