@@ -65,6 +65,12 @@ class WatchedRunner(DiffusionModelRunner):
         return sizes
 
     @collective
+    def compiled_graphs(self):
+        from torch._dynamo.utils import counters
+
+        return counters["stats"]["unique_graphs"]
+
+    @collective
     def peek_log(self):
         return self.log
 

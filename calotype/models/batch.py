@@ -42,8 +42,8 @@ class Attention(Protocol):
 class TokenLayout:
     """What stays the same from step to step while the batch does.
 
-    A `slots` tensor gives each token's row in `PackedBatch.times`, and is None when there is only one.
-    The other index tensors are None where they would change nothing.
+    A `slots` tensor gives each token's row in `PackedBatch.times`, and may be None when there is only one.
+    The other index tensors may be None where they would change nothing.
     """
 
     rope: Tensor

@@ -49,7 +49,7 @@ class LoRACache:
     def __init__(self, family: NativeFamily, capacity: int) -> None:
         self._family = family
         self._adapters: LRUCache[Adapter] = LRUCache(capacity)
-        self._active: tuple[LoRAFile, ...] = ()
+        self.active: tuple[LoRAFile, ...] = ()
         self._adapted: list[Linear] = []
 
     def load(self, lora: LoRAFile) -> Adapter:
@@ -57,7 +57,7 @@ class LoRACache:
 
     def activate(self, loras: tuple[LoRAFile, ...]) -> None:
         """Make later forwards use exactly these adapters."""
-        if loras == self._active:
+        if loras == self.active:
             return
         updates: dict[Linear, list[LowRankUpdate]] = {}
         for lora in loras:
@@ -65,7 +65,7 @@ class LoRACache:
                 updates.setdefault(layer, []).append(dataclasses.replace(update, scale=update.scale * lora.scale))
         for layer in (*self._adapted, *updates):
             layer.updates = updates.get(layer, ())
-        self._active, self._adapted = loras, list(updates)
+        self.active, self._adapted = loras, list(updates)
 
     def clear(self) -> None:
         self.activate(())

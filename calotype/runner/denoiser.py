@@ -23,9 +23,11 @@ Predictions = dict[tuple[str, int], Tensor]
 
 
 class Denoiser:
-    def __init__(self, family: NativeFamily, backend: DiffusionKVModelRunnerBackend, grid: RankGrid) -> None:
+    def __init__(
+        self, family: NativeFamily, backend: DiffusionKVModelRunnerBackend, grid: RankGrid, *, compiled: bool
+    ) -> None:
         self._family, self._backend, self._grid = family, backend, grid
-        self._packer = Packer(grid.sequence, family.device)
+        self._packer = Packer(grid.sequence, family.device, one_form=compiled)
         self._skipper = BlockSkipper(self._packer, grid.sequence)
         self._allocations: dict[str, DiffusionKVMetadata] = {}
         self._own: dict[str, DiffusionKVMetadata] = {}

@@ -83,6 +83,8 @@ class DiffusionModelRunner:
             self._attention = select_backend(config.attention_backend, self.device, self.dtype, head_size)
             ops.use_triton(self._attention.name == "triton")
             self.loras = LoRACache(self.family, config.max_loras)
+            if config.compile:
+                self._compile()
             self.kv_backend = self._new_kv_backend()
             loaded.attention_backend = self._attention.name
             loaded.cache_roles = self._cache_roles()
@@ -92,6 +94,12 @@ class DiffusionModelRunner:
                 )
         devices.release_cached_memory(self.device)
         return loaded
+
+    def _compile(self) -> None:
+        from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
+
+        for expert in self.native.transformers:
+            compile_blocks(self.native[expert], lambda: bool(self.loras.active))
 
     def allocate_pool(self, num_pages: int) -> dict[str, Any] | None:
         """Replace the K/V pool. Returns its handle as plain values, if other replicas can use one."""
@@ -107,7 +115,7 @@ class DiffusionModelRunner:
             for role in self._cache_roles()
         ]
         self.kv_backend.initialize_kv_cache(KVCacheConfig(num_pages, tuple(groups)))
-        self.denoiser = Denoiser(self.family, self.kv_backend, self.grid)
+        self.denoiser = Denoiser(self.family, self.kv_backend, self.grid, compiled=self.od_config.compile)
         self.connector = KVConnector(self.kv_backend, self.grid, self.read_pages)
         return self._shared_pool()
 

@@ -46,7 +46,6 @@ class PackedAttention:
     ) -> None:
         self._adapter, self._spans, self._group, self._lengths = adapter, spans, group, lengths
 
-    @torch.compiler.disable
     def __call__(self, layer: str, query: Tensor, key: Tensor | None = None, value: Tensor | None = None) -> Tensor:
         spans = None if key is None else self._spans
         ranks = self._group.size
@@ -81,8 +80,10 @@ class Packing:
 
 
 class Packer:
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self._group, self._device = group, device
+    """With `one_form`, layouts take no short cuts and differ only in their sizes, as compiled blocks need."""
+
+    def __init__(self, group: Group, device: torch.device, *, one_form: bool) -> None:
+        self._group, self._device, self._one_form = group, device, one_form
         self._recent: LRUCache[Packing] = LRUCache(4)
 
     def forget(self) -> None:
@@ -120,6 +121,8 @@ class Packer:
             low, high = (min(max(edge - offset, 0), stop - start) for edge in (mine.start, mine.stop))
             pieces.setdefault(segments[number].stream, []).append((number, start + low, start + high))
             offset += stop - start
+        if self._one_form:
+            pieces = dict(sorted(pieces.items()))
 
         def per_token(values: Sequence[int]) -> Tensor:
             return torch.tensor(values).repeat_interleave(counts)
@@ -134,14 +137,15 @@ class Packer:
         order = torch.cat(list(stream_tokens.values())).argsort()
         targets = is_target[mine].nonzero()[:, 0]
         positions = torch.cat([segments[number].positions[start:stop] for number, start, stop in fresh])[mine]
-        uniform = max(slots) == 0
+        brief = not self._one_form
+        uniform = brief and max(slots) == 0
         layout = TokenLayout(
             rope=send(transformer.rope(positions)),
             slots=None if uniform else send(token_slots),
             stream_slots={name: None if uniform else send(token_slots[own]) for name, own in stream_tokens.items()},
             stream_tokens={name: send(own) for name, own in stream_tokens.items()},
-            merge_order=None if bool((streams.diff() >= 0).all()) else send(order),
-            target_tokens=None if len(targets) == len(streams) else send(targets),
+            merge_order=None if brief and bool((streams.diff() >= 0).all()) else send(order),
+            target_tokens=None if brief and len(targets) == len(streams) else send(targets),
             target_slots=None if uniform else send(token_slots[targets]),
         )
         target_lengths = [int(part.sum()) for part in is_target.split(lengths)]

@@ -34,6 +34,8 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
         self.rank, self.size, self._group = rank, size, group
         self.calls = 0
+        self._number = len(_groups)
+        _groups.append(self)
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
@@ -45,9 +47,10 @@ class Group:
         except RuntimeError as error:
             raise CollectiveError(f"lost contact with another rank: {error}") from error
 
-    @torch.compiler.disable
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.size > 1 and torch.compiler.is_compiling():
+            _traced_all_reduce(tensor, self._number)
+        elif self.size > 1:
             with self._collective():
                 dist.all_reduce(tensor, group=self._group)
         return tensor
@@ -96,6 +99,15 @@ class Group:
         if not len(everyone):
             raise OutOfStepError
         return [row.tobytes() for row in everyone.numpy()]
+
+
+_groups: list[Group] = []
+
+
+@torch.library.custom_op("calotype::all_reduce", mutates_args=("tensor",))
+def _traced_all_reduce(tensor: Tensor, group: int) -> None:
+    """How a compiled block reaches `Group.all_reduce`, which counts its calls and translates its errors."""
+    _groups[group].all_reduce(tensor)
 
 
 class RankGrid:

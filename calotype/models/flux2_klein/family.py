@@ -21,10 +21,20 @@ from calotype.models.flux2_klein.transformer import KleinTransformer
 from calotype.models.layers import grid
 from calotype.models.loading import Loader
 from calotype.models.state import DiffusionRequestState
+from calotype.models.upsampling import DoublingConv
 
 _PATCH = 2
 _REFERENCE_SPACING = 10
 """How far apart pictures lie on the first RoPE axis, where the target is at 0."""
+
+
+def _load_vae(loader: Loader) -> Any:
+    vae = loader.model("vae")
+    for block in vae.decoder.up_blocks:
+        if block.upsamplers is not None:
+            block.upsamplers[0] = DoublingConv(block.upsamplers[0].conv)
+    # On a GPU, torch's group norm would undo this layout in every layer.
+    return vae.to(memory_format=torch.channels_last) if loader.device.type == "cpu" else vae
 
 
 class Klein(NativeFamily):
@@ -39,7 +49,7 @@ class Klein(NativeFamily):
             if len(self.text_encoder.layers) > max(TEXT_LAYERS):
                 del self.text_encoder.layers[max(TEXT_LAYERS) :]
                 self.text_encoder.norm = nn.Identity()  # it belongs to the last layer's state alone
-            self.vae = loader.model("vae")
+            self.vae = _load_vae(loader)
             self.pictures = Flux2ImageProcessor(vae_scale_factor=STRIDE)
         transformer = self.transformers["transformer"] = loader.transformer(KleinTransformer)
         self.channels = transformer.channels

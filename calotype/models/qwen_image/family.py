@@ -17,6 +17,7 @@ from calotype.models.family import NativeFamily
 from calotype.models.flow import set_flow_timesteps
 from calotype.models.layers import grid
 from calotype.models.loading import Loader
+from calotype.models.qwen_image import still_vae
 from calotype.models.qwen_image.plan import SIDES, STRIDE
 from calotype.models.qwen_image.transformer import QwenImageTransformer
 from calotype.models.state import DiffusionRequestState
@@ -34,7 +35,7 @@ class QwenImage(NativeFamily):
             self.text_encoder = loader.model("text_encoder").model  # without its language-model head
             self.text_encoder.language_model.norm = nn.Identity()  # the transformer reads the state before it
             self.vision_processor = Qwen2VLImageProcessorPil.from_pretrained(loader.checkpoint.path / "processor")
-            self.vae = loader.model("vae")
+            self.vae = still_vae.specialise(loader.model("vae"))
             self.pictures = VaeImageProcessor(vae_scale_factor=STRIDE, vae_latent_channels=self.channels)
 
     def encode(self, state: DiffusionRequestState, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
