@@ -74,7 +74,8 @@ class RequestOutput:
 def handles_of(output: DiffusionOutput | RequestOutput | None) -> list[TensorHandle]:
     if output is None:
         return []
-    return [handle for handle in (output.media and output.media.data, output.preview) if handle is not None]
+    handles = (output.media.data if output.media else None, output.preview)
+    return [handle for handle in handles if handle is not None]
 
 
 class BaseRunnerOutput(ABC):

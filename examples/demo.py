@@ -23,8 +23,8 @@ CELL, CAPTION = 128, 40
 
 
 def draw_reference() -> Image.Image:
-    picture = Image.new("RGB", (4 * CELL, 4 * CELL), (245, 245, 245))
-    ImageDraw.Draw(picture).ellipse((110, 130, 430, 450), fill=(220, 40, 40))
+    picture = Image.new("RGB", (4 * CELL, 4 * CELL), (242, 242, 242))
+    ImageDraw.Draw(picture).ellipse((110, 130, 430, 450), fill=(220, 45, 45))
     return picture.reduce(4)
 
 

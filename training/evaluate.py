@@ -1,4 +1,4 @@
-"""Score a checkpoint with stock diffusers and the pixel checker: python -m training.evaluate CHECKPOINT"""
+"""Score a checkpoint with the pixel checker: python -m training.evaluate [CHECKPOINT]"""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
-from training import export
+import calotype
 from training.checker import GOOD_IOU, Verdict, check
 from training.scenes import HELD_OUT, SHAPES, SIZE, TRAINED, Scene, article, combinations, draw, pick, random_scene
 
@@ -92,48 +91,39 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int = 10, gap: int =
     return sheet
 
 
+def drawing_with(client: calotype.Client, **arguments: object) -> Generate:
+    return lambda prompt, seed, reference: client.generate(prompt, seed=seed, image=reference, **arguments).images[0]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m training.evaluate", description="Score a demo checkpoint.")
-    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("checkpoint", nargs="?", default="demo")
     parser.add_argument("--pictures", type=int, default=200)
     parser.add_argument("--edits", type=int, default=40, help="of each kind (default: 40)")
     parser.add_argument("--first-seed", type=int, default=10000)
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--guidance", type=float, default=2.0)
+    parser.add_argument("--steps", type=int, help="default: the checkpoint's")
+    parser.add_argument("--guidance", type=float, help="default: the checkpoint's")
     parser.add_argument("--size", type=int, default=SIZE, help=f"edits are scored only at {SIZE}")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--sheet", type=Path, default=Path("demo-sheet.png"), help="the first pictures and edits")
+    parser.add_argument("--sheet", type=Path, default=Path("out/scores.png"), help="the first pictures and edits")
     args = parser.parse_args()
-    if not (args.checkpoint / "model_index.json").is_file():
-        parser.error(f"{args.checkpoint} has no model_index.json")
-    if args.pictures < 1 or args.steps < 2:
-        parser.error("--pictures must be at least 1 and --steps at least 2")
-    pipeline = export.load(args.checkpoint, getattr(torch, args.dtype))
-
-    def generate(prompt: str, seed: int, reference: Image.Image | None) -> Image.Image:
-        picture: Image.Image = pipeline(
-            prompt,
-            image=reference,
-            negative_prompt=" " if args.guidance > 1 else None,
-            true_cfg_scale=args.guidance,
-            num_inference_steps=args.steps,
-            output_resolution=args.size,
-            generator=torch.Generator().manual_seed(seed),
-        ).images[0]
-        return picture
-
-    results = score_pictures(generate, range(args.first_seed, args.first_seed + args.pictures))
-    report("all", results)
-    report("trained", [r for r in results if (r.asked.shape, r.asked.colour) not in HELD_OUT])
-    report("held out", [r for r in results if (r.asked.shape, r.asked.colour) in HELD_OUT])
-    for shape in SHAPES:
-        report(shape, [r for r in results if r.asked.shape == shape])
-    shown = [result.picture for result in results[:60]]
-    for index, field in enumerate(EDIT_PROMPTS if args.size == SIZE else ()):
-        first = args.first_seed + args.pictures + index * args.edits
-        pairs = score_edits(generate, range(first, first + args.edits), field)
-        report(f"edit {field}", [result for _, result in pairs], edits=True)
-        shown += [picture for reference, result in pairs[:5] for picture in (reference, result.picture)]
+    if args.pictures < 1:
+        parser.error("--pictures must be at least 1")
+    settings = {"num_inference_steps": args.steps, "true_cfg_scale": args.guidance, "output_resolution": args.size}
+    with calotype.Client(args.checkpoint) as client:
+        generate = drawing_with(client, **settings)
+        results = score_pictures(generate, range(args.first_seed, args.first_seed + args.pictures))
+        report("all", results)
+        report("trained", [r for r in results if (r.asked.shape, r.asked.colour) not in HELD_OUT])
+        report("held out", [r for r in results if (r.asked.shape, r.asked.colour) in HELD_OUT])
+        for shape in SHAPES:
+            report(shape, [r for r in results if r.asked.shape == shape])
+        shown = [result.picture for result in results[:60]]
+        for index, field in enumerate(EDIT_PROMPTS if args.size == SIZE else ()):
+            first = args.first_seed + args.pictures + index * args.edits
+            pairs = score_edits(generate, range(first, first + args.edits), field)
+            report(f"edit {field}", [result for _, result in pairs], edits=True)
+            shown += [picture for reference, result in pairs[:5] for picture in (reference, result.picture)]
+    args.sheet.parent.mkdir(parents=True, exist_ok=True)
     contact_sheet(shown).save(args.sheet)
     print(f"wrote {args.sheet}")
 

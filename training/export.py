@@ -1,4 +1,4 @@
-"""Writes and opens the checkpoint as a plain diffusers folder, with or without torchvision."""
+"""Writes the checkpoint as a plain diffusers folder, with its generation defaults."""
 
 from __future__ import annotations
 
@@ -7,22 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
 import transformers
 
+from calotype.bench import checkpoints
+from calotype.bench.stock import ImageOnlyQwen3VLProcessor
+from calotype.models.checkpoint import DEFAULTS_FILE, DEFAULTS_VERSION
+from training.scenes import COLOURS, SHAPES, SIZE
 from training.transformer_stage import LAST_TIME
 
-
-class StillProcessor(transformers.Qwen3VLProcessor):
-    """The stock processor less its video part, which needs torchvision. Parts are read from this signature."""
-
-    def __init__(self, image_processor: Any = None, tokenizer: Any = None, chat_template: str | None = None) -> None:
-        super().__init__(image_processor, tokenizer, chat_template=chat_template)
-
-
-def _amend(path: Path, changes: dict[str, Any]) -> None:
-    settings = json.loads(path.read_text("utf-8"))
-    path.write_text(json.dumps({**settings, **changes}, indent=2, sort_keys=True) + "\n", "utf-8")
+DEFAULTS = {"output_resolution": SIZE, "num_inference_steps": 12, "true_cfg_scale": 2.0, "negative_prompt": " "}
 
 
 def save(out: Path, tokenizer: Any, text_encoder: Any, vae: Any, transformer: Any) -> None:
@@ -41,20 +34,9 @@ def save(out: Path, tokenizer: Any, text_encoder: Any, vae: Any, transformer: An
         scheduler=scheduler,
         vae=vae.half(),
         text_encoder=text_encoder.half(),
-        processor=StillProcessor(images, tokenizer, tokenizer.chat_template),
+        processor=ImageOnlyQwen3VLProcessor(images, tokenizer, tokenizer.chat_template),
         transformer=transformer.half(),
     )
-    pipeline.save_pretrained(out)
-    # The folder must name only stock classes.
-    name = transformers.Qwen3VLProcessor.__name__
-    video = {"video_processor_type": "Qwen3VLVideoProcessor"}
-    _amend(out / "model_index.json", {"processor": ["transformers", name]})
-    _amend(out / "processor/tokenizer_config.json", {"processor_class": name})
-    _amend(out / "processor/processor_config.json", {"processor_class": name, "video_processor": video})
-
-
-def load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    processor = StillProcessor.from_pretrained(folder / "processor")
-    pipeline = diffusers.QwenImage21Pipeline.from_pretrained(folder, processor=processor, dtype=dtype)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+    checkpoints.save(pipeline, out)
+    content = {"version": DEFAULTS_VERSION, "defaults": DEFAULTS, "known_words": [*SHAPES, *COLOURS]}
+    (out / DEFAULTS_FILE).write_text(json.dumps(content, indent=2) + "\n", "utf-8")

@@ -23,7 +23,7 @@ def run(parsed: argparse.Namespace) -> int:
     checks: dict[str, Callable[[], str]] = {
         "calotype": lambda: __version__,
         "python": lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        **{name: lambda name=name: metadata.version(name) for name in _PACKAGES},  # type: ignore[misc]
+        **{name: lambda name=name: metadata.version(name) for name in _PACKAGES},
         "devices": _devices,
         "attention backend": _attention_backend,
         "shared memory": _shared_memory,

@@ -30,7 +30,7 @@ class AsyncClient(BaseClient):
         return self._until_ready().__await__()
 
     @overload
-    async def generate(self, prompt: str | None = None, **arguments: Any) -> Result: ...  # type: ignore[overload-overlap]
+    async def generate(self, prompt: str | None = None, **arguments: Any) -> Result: ...
 
     @overload
     async def generate(self, prompt: Sequence[str], **arguments: Any) -> list[Result]: ...

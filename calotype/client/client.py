@@ -38,7 +38,7 @@ class Client(BaseClient):
         return self
 
     @overload
-    def generate(self, prompt: str | None = None, **arguments: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str | None = None, **arguments: Any) -> Result: ...
 
     @overload
     def generate(self, prompt: Sequence[str], **arguments: Any) -> list[Result]: ...

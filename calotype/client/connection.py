@@ -76,7 +76,7 @@ class Connection:
             raise InvalidRequestError(f"the arguments take {len(data)} bytes and max_message_bytes is {limit}")
         future: Future[Any] = Future()
         if progress is None:
-            future.add_done_callback(lambda done: done.cancelled() and self._withdraw(call_id))
+            future.add_done_callback(lambda done: self._withdraw(call_id) if done.cancelled() else None)
         else:
             future.set_running_or_notify_cancel()  # a request is withdrawn by `abort`
             future.add_done_callback(lambda done: done.exception() and self._requests.pop(progress.request_id, None))
@@ -158,7 +158,7 @@ class Connection:
             patience = self._hello_deadline - time.monotonic()
             if patience <= 0:
                 raise _Ended(f"no engine answers at {self.address}; start one with `calotype serve`")
-            ready = dict(poller.poll(None if patience == math.inf else min(patience, 3600) * 1000 + 1))
+            ready = dict(poller.poll(None if patience == math.inf else int(min(patience, 3600) * 1000) + 1))
             for data in self._outbox.drain():
                 if data is None:
                     return

@@ -167,7 +167,7 @@ class Host:
     def _send(self, identity: bytes, data: bytes) -> bool:
         """False if the client's queue is full, so that the message can be kept or dropped. Never waits."""
         try:
-            self._socket.send_multipart([identity, data], zmq.NOBLOCK).result()
+            self._socket.send_multipart([identity, data], zmq.NOBLOCK).result()  # type: ignore[attr-defined]
         except zmq.Again:
             return False
         except zmq.ZMQError:  # it has gone without a word

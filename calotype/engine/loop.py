@@ -192,10 +192,10 @@ class BusyLoop:
                 self.desk.account_decode(replica, message)
             case Reply():
                 self.calls.answer(replica, worker.rank, message)
-            case Broken(error, error_type, failed):
+            case Broken(cause, error_type, failed):
                 if error_type == "InvalidRequestError" and not self.recovers:
-                    self.stop(InvalidRequestError(error))
-                self._recover(replica, f"worker {worker.rank} failed while {self._doing(worker)}: {error}", failed)
+                    self.stop(InvalidRequestError(cause))
+                self._recover(replica, f"worker {worker.rank} failed while {self._doing(worker)}: {cause}", failed)
             case _:
                 self._advance_start(replica, worker, message)
 

@@ -59,7 +59,7 @@ def attach(handle: TensorHandle) -> torch.Tensor:
         address.event_sync,
     )
     empty = torch.empty(0, dtype=getattr(torch, handle.dtype), device=storage.device)
-    return empty.set_(storage, 0, handle.shape)
+    return empty.set_(storage, 0, handle.shape, torch.empty(handle.shape, device="meta").stride())
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numbers
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -40,7 +40,9 @@ def integer(low: int, high: int, limit: str | None = None) -> Check:
 
 def number(low: float = -1e6, high: float = 1e6) -> Check:
     def check(name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # NaN too
+        if (
+            isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= cast(float, value) <= high
+        ):  # NaN too
             raise refuse(name, value, f"a number from {low:g} to {high:g}")
         return float(value)
 

@@ -17,4 +17,5 @@ ADAPTER = "calotype.models.adapter.plan.AdapterPlanner"
 
 def planner_class(pipeline: str, family: str | None = None) -> type[Planner]:
     """The user's own `family` if there is one, else the native one, else the diffusers adapter."""
-    return import_class(ADAPTER if family == "diffusers" else family or PLANNERS.get(pipeline, ADAPTER), Planner)
+    path = ADAPTER if family == "diffusers" else family or PLANNERS.get(pipeline, ADAPTER)
+    return import_class(path, Planner)  # type: ignore[type-abstract]

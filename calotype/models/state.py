@@ -36,7 +36,7 @@ class DiffusionRequestState:
 
     latents: Tensor | None = None
     timesteps: Tensor | list[Tensor] | None = None
-    scheduler: Any | None = None
+    scheduler: Any = None
     step_index: int = 0
 
     chunk_index: int = 0

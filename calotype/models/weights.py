@@ -40,7 +40,7 @@ class Weights:
             if not isinstance(shards := checkpoint.read_json(index).get("weight_map"), dict):
                 raise InvalidRequestError(f"{checkpoint.path / index} has no weight_map; download it again")
             names = set(shards.values())
-        files = {}
+        files: dict[str, Path] = {}
         for path in [checkpoint.file(f"{component}/{name}") for name in sorted(names)]:
             with _open(path) as file:
                 files |= dict.fromkeys(file.keys(), path)

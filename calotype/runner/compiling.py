@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,7 @@ class _CompiledForward:
         if self._is_adapted():
             return self._plain(*inputs)
         (batch,) = (value for value in inputs if isinstance(value, PackedBatch))
-        traced = dataclasses.replace(batch, attention=torch.ops.calotype.attention.default)
+        traced = dataclasses.replace(batch, attention=cast(Attention, torch.ops.calotype.attention.default))
         _free_lengths([inputs, vars(batch.layout)])
         _running.append((batch.attention, list(self._names.values())))
         self._attributes.update(self._numbers)

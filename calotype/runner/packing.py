@@ -55,7 +55,8 @@ class PackedAttention:
         parts = [query] if key is None or value is None else [query, key, value]
         by_rank = torch.stack([part.unflatten(1, (ranks, heads // ranks)).transpose(0, 1) for part in parts], dim=2)
         query, *fresh = self._group.exchange(by_rank.flatten(0, 1), [tokens] * ranks, self._lengths).unbind(1)
-        attended = self._adapter.attend(layer, query, *(fresh or (None, None)), spans)
+        key, value = fresh or (None, None)
+        attended = self._adapter.attend(layer, query, key, value, spans)
         returned = self._group.exchange(attended, self._lengths, [tokens] * ranks)
         return returned.unflatten(0, (ranks, tokens)).transpose(0, 1).flatten(1, 2)
 

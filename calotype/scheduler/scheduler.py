@@ -116,13 +116,13 @@ class BaseScheduler(RequestLedger):
         for state in batch:
             if state.request_id in new_ids and state.allocation is not None:
                 entry = output.get_request_output(state.request_id)
-                result = entry and entry.result
+                result = entry.result if entry else None
                 failed = entry is None or (result is not None and (result.aborted or result.error is not None))
                 self.allocator.end_writing(state.allocation, succeeded=not failed)
         self._batch_is_stale = True  # others may have been waiting for these pages
 
     def _apply(self, state: SchedulerRequestState, entry: RunnerOutput | None) -> None:
-        result = entry and entry.result
+        result = entry.result if entry else None
         if entry is None:
             self._finish(state, Status.FINISHED_ERROR, "the worker returned nothing for this request")
         elif result is not None and result.aborted:

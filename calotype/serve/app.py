@@ -1,6 +1,7 @@
 """The routes. They run behind the `Gate`."""
 
 import asyncio
+import logging
 import time
 from typing import Annotated, Any
 
@@ -21,6 +22,8 @@ from calotype.serve.options import HttpOptions
 from calotype.serve.schema import Edit, ErrorBody, Generation, Health, ImageRequest, Images, Model, Models
 from calotype.serve.service import Service
 from calotype.serve.store import Store
+
+logger = logging.getLogger(__name__)
 
 _Documented = dict[int | str, dict[str, Any]]
 _ERRORS: _Documented = {"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}}
@@ -55,6 +58,8 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
         arguments = await asyncio.to_thread(to_arguments, body, service.client.info, options.loras)
         job = _exchange(request).job = await service.client.submit(body.prompt, **arguments)
         del arguments  # the uploads need not stay in memory while the job waits
+        for label in filter(None, (body.user, body.safety_identifier)):
+            logger.info("request %s is for user %r", job.id, label[:200])
         if body.stream:
             events = replies.events(job, body, model.id, lambda error: explain(request, error))
             return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)

@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from calotype.client import AsyncJob
+from calotype.client.files import over_white
 from calotype.serve.errors import ApiError
 from calotype.serve.schema import Edit, ImageRequest, Images, Look, Picture
 
@@ -85,7 +86,7 @@ def _is_see_through(picture: Image.Image) -> bool:
 def _encode(picture: Image.Image, body: ImageRequest) -> bytes:
     """With no metadata, unlike `Result.save`: the settings name the files of LoRAs."""
     if picture.mode == "RGBA" and not _keeps_alpha(body):
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+        picture = over_white(picture)
     level = body.output_compression
     options: dict[str, dict[str, Any]] = {
         "png": {"compress_level": 1},

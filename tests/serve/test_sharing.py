@@ -164,7 +164,8 @@ def test_metrics_follow_the_engine(server):
 
 def test_logs_carry_ids_and_prompts_only_when_asked(server, guarded):
     for each in (server, guarded):
-        request_id = each.openai.images.generate(prompt="a private matter")._request_id
+        request_id = each.openai.images.generate(prompt="a private matter", user="ada")._request_id
+        each.wait_for(f"server: request {request_id} is for user 'ada'")
         each.wait_for(f"engine: request {request_id} accepted")
         each.wait_for(f"engine: request {request_id} completed")
         each.wait_for(f"server: request {request_id}: POST {GENERATIONS} gave 200")

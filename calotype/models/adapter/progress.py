@@ -25,7 +25,7 @@ class StepCounter:
             bar = _Bar(iterable, total, None if signature.callback else self._step)
             if bar.total == 0:
                 raise InvalidRequestError("no denoising step is left to run; raise strength or num_inference_steps")
-            self._expected = bar.total or self._expected  # strength, for one, shortens the schedule
+            self._expected = int(bar.total or self._expected)  # strength, for one, shortens the schedule
             return bar
 
         def on_step_end(caller: Any, index: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class QwenImage(NativeFamily):
             picture = (given if isinstance(given, list) else [given])[index].convert("RGBA")
             return self.pictures.resize(picture, height=height * STRIDE, width=width * STRIDE)
 
-        encoded = {}
+        encoded: dict[str, Tensor] = {}
         for branch, text in enumerate(details["branches"]):
             name, stored = f"{SIDES[branch]}prompt_embeds", state.stored[branch]
             if text["ids"] is None:

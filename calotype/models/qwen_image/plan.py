@@ -102,7 +102,7 @@ class QwenImagePlanner(Planner):
     ) -> tuple[dict[str, Any], list[list[int] | Block]]:
         """What the workers need of one branch, and the parts that its pages hash. `runs` are the lengths of text."""
         embeds = call.tensor(f"{side}prompt_embeds", 1, None, self._transformer.get("context_in_dim", 4096))
-        mask = call.tensor(f"{side}prompt_embeds_mask", 1, embeds and embeds.shape[1])
+        mask = call.tensor(f"{side}prompt_embeds_mask", 1, embeds.shape[1] if embeds else None)
         if embeds is not None:
             if references or (prompt is not None and (not side or "negative_prompt" in call.given)):
                 raise InvalidRequestError(f"{side}prompt_embeds goes with neither {side}prompt nor image")

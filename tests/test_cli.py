@@ -1,0 +1,115 @@
+"""The `calotype` command, run as users run it."""
+
+import codecs
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from PIL import Image
+
+import calotype
+from calotype.cli.paths import read_prompts
+from tests.support import eventually, is_gone
+from training.checker import check
+from training.scenes import Scene, draw
+
+COMMAND = [sys.executable, "-m", "calotype"]
+PROMPT = "a red circle on a blue background"
+
+
+def run(*arguments, cwd, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["generate", "--help"], ["doctor", "--help"]])
+def test_help_and_version_load_nothing_heavy(arguments, tmp_path):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert ("usage:" if "--help" in arguments else calotype.__version__) in done.stdout
+    assert not {line.split()[-1] for line in done.stderr.splitlines()} & {"torch", "numpy", "zmq", "PIL"}
+
+
+def test_a_file_of_prompts_fills_a_folder_and_overwrites_nothing(tmp_path):
+    (tmp_path / "prompts.txt").write_bytes(codecs.BOM_UTF8 + f"{PROMPT}\r\n\r\nxyzzy\r\n{PROMPT}".encode())
+    done = run("generate", "demo", "-f", "prompts.txt", "-n", 2, "--seed", 7, "-o", "out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    stem = PROMPT.replace(" ", "-")
+    names = {f"{stem}-{seed}{copy}.png" for seed in (7, 8) for copy in ("", "-2")} | {"xyzzy-7.png", "xyzzy-8.png"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == names
+    assert sorted(done.stdout.split()) == sorted(f"out/{name}" for name in names)
+    assert "loading transformer" in done.stderr and "this model knows only these words: " in done.stderr
+    picture = Image.open(tmp_path / "out" / f"{stem}-8.png")
+    assert check(picture, "circle", "red", "blue").passed
+    assert (picture.text["prompt"], json.loads(picture.text["settings"])["seed"]) == (PROMPT, 8)
+
+
+def test_an_edit_replaces_a_file_only_when_told_to(tmp_path):
+    draw(Scene("square", "red", "white")).save(tmp_path / "in.jpg", quality=95)
+    (tmp_path / "out.png").write_text("precious")
+    arguments = ("generate", "demo", "make it green", "--image", "in.jpg", "--seed", 0, "-o", "out.png", "-q")
+    assert "out.png exists; pass --overwrite" in run(*arguments, cwd=tmp_path).stderr
+    assert (tmp_path / "out.png").read_text() == "precious"
+    done = run(*arguments, "--overwrite", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "out.png\n", "")
+    assert check(Image.open(tmp_path / "out.png"), "square", "green", "white").passed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["generate", "demo"], 1, "give a prompt"),
+        (["generate", "./absent", "x"], 1, "is not a folder"),
+        (["generate", "demo", "x", "--image", "absent.png"], 1, "absent.png"),
+        (["generate", "demo", "-f", "absent.txt"], 1, "cannot read absent.txt"),
+        (["generate", "demo", "x", "-o", "out.xyz"], 1, ".xyz"),
+        (["generate", "demo", "x", "--max-num-seqs", "0"], 1, "max_num_seqs must be a positive integer"),
+        (["generate", "demo", "x", "--steps", "many"], 2, "invalid int value"),
+        (["paint"], 2, "invalid choice"),
+        pytest.param(["generate", "demo", "x", "-q", "--height", "100"], 1, "96 and 128", marks=pytest.mark.full),
+    ],
+)
+def test_an_error_is_one_line(arguments, status, message, tmp_path):
+    done = run(*arguments, cwd=tmp_path)
+    last = [line for line in done.stderr.splitlines() if not line.startswith("[")]  # those are phases
+    assert (done.returncode, done.stdout, len(last)) == (status, "", 1)
+    assert last[0].startswith("calotype: error: ") and message in last[0]
+
+
+def test_ctrl_c_cleans_up(tmp_path):
+    arguments = ["generate", "demo", PROMPT, "--steps", "1000", "--height", "512", "--width", "512"]
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        seen = b""
+        while b"step " not in seen:
+            more = process.stderr.read1()
+            assert more, seen
+            seen += more
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        rest = process.stderr.read()
+    assert (process.returncode, len(children)) == (130, 2)
+    assert rest.endswith(b"calotype: interrupted\n") and b"Traceback" not in rest
+    eventually(lambda: all(is_gone(child.pid) for child in children))
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor(tmp_path):
+    done = run("doctor", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
+    assert all(f"\n{topic} " in done.stdout for topic in ("torch", "devices", "attention backend", "CUDA IPC"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_prompt_files_as_editors_save_them(encoding, line_end, tmp_path):
+    (tmp_path / "prompts").write_bytes(line_end.join(["", "un café ", " \t", "狐 # 1"]).encode(encoding))
+    assert read_prompts(str(tmp_path / "prompts")) == ["un café", "狐 # 1"]
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"\n \n", "holds no prompt"), (b"caf\xe9", "is not UTF-8")])
+def test_a_prompt_file_that_cannot_be_read(content, message, tmp_path):
+    (tmp_path / "prompts").write_bytes(content)
+    with pytest.raises(calotype.InvalidRequestError, match=message):
+        read_prompts(str(tmp_path / "prompts"))
