@@ -122,7 +122,9 @@ class DiffusionConfig:
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InvalidRequestError:
     """The error for a name that is not among `known`."""
     names = sorted(known)
-    near = difflib.get_close_matches(name, names, n=1) or [other for other in names if len(name) > 3 and name in other]
+    words = set(re.findall(r"[^\W_]+", name))
+    fuller = [other for other in names if words and words <= set(re.findall(r"[^\W_]+", other))]
+    near = sorted(fuller, key=len) or difflib.get_close_matches(name, names, n=1)
     hint = f"did you mean {near[0]!r}?" if near else f"the known ones are {', '.join(names)}"
     return InvalidRequestError(f"unknown {kind} {name!r}; {hint}")
 

@@ -54,5 +54,9 @@ def rebuild_error(name: str | None, message: str) -> Exception:
 
 def describe(error: BaseException) -> str:
     """One phrase for an error, with its type unless the message was written for users."""
-    phrase = str(error) if isinstance(error, CalotypeError) else f"{type(error).__name__}: {error}"
-    return phrase.encode(errors="backslashreplace").decode()  # a message cannot carry a lone surrogate
+    return sendable(str(error) if isinstance(error, CalotypeError) else f"{type(error).__name__}: {error}")
+
+
+def sendable(text: str) -> str:
+    """`text` with lone surrogates escaped. File names can hold them, and a message cannot."""
+    return text.encode(errors="backslashreplace").decode()

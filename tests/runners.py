@@ -71,6 +71,11 @@ class WatchedRunner(DiffusionModelRunner):
         return counters["stats"]["unique_graphs"]
 
     @collective
+    def describe_state(self, request_id):
+        names = ("do_true_cfg", "img_shapes", "txt_seq_lens", "negative_txt_seq_lens", "negative_prompt_embeds_mask")
+        return {name: getattr(self.states[request_id], name) for name in names} if request_id in self.states else None
+
+    @collective
     def peek_log(self):
         return self.log
 
@@ -112,3 +117,10 @@ class MeasuringRunner(WatchedRunner):
 
     def spare_bytes(self):
         return 100 * self.kv_backend.page_bytes()
+
+
+class OverdrawnRunner(MeasuringRunner):
+    """Its model alone takes more than `gpu_memory_utilization` allows."""
+
+    def spare_bytes(self):
+        return -(2**30)

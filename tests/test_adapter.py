@@ -210,7 +210,7 @@ def test_image_to_image_and_inpainting_from_a_text_to_image_checkpoint(engine, s
 )
 def test_bad_arguments_are_refused(sdxl, arguments, message):
     with pytest.raises(InvalidRequestError, match=message):
-        sdxl.generate(PROMPT, **arguments)
+        sdxl.submit(PROMPT, **arguments).result()
 
 
 @pytest.mark.parametrize("output_type", ["pil", "latent"])
@@ -273,7 +273,7 @@ def test_equal_arguments_share_a_call_and_others_do_not(sd3, tmp_path):
         {"prompt": "c"},
     ]
     calls = [SMALL | {"seed": seed} | change for seed, change in enumerate(changes)]
-    calls[0]["num_images_per_prompt"] = 2
+    calls[0]["num_images_per_prompt"] = calls[1]["num_images_per_prompt"] = 2
     jobs, count = queue_behind_a_held_request(sd3, tmp_path / "gate", calls)
     assert count == 3 * 3
     for job, call in zip(jobs, calls, strict=True):

@@ -1,5 +1,10 @@
 """Requests that share forwards, pass one another and share prefixes still get their own pictures."""
 
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -110,6 +115,7 @@ def test_a_large_decode_does_not_stall_steps(client, log):
     client.collective_rpc("delay", args=("decode", 0))
     client.generate("small", **SMALL)
     assert not large.done()
+    assert client.stats()["kv_pages_in_use"] == 0, "a decode reads no pages, so it must not keep them from others"
     assert large.result().images[0].size == (512, 512)
 
 
@@ -203,6 +209,23 @@ def test_sleep_and_wake_up(cramped, qwen):
         cramped.generate("rest", **SMALL)
     cramped.wake_up()
     assert edit() == 0
+
+
+def test_a_wake_up_that_ends_after_the_next_sleep_was_asked_for_does_not_undo_it(cramped, qwen):
+    cramped.sleep()
+    (worker,) = cramped.stats()["worker_pids"]
+    with ThreadPoolExecutor(2) as threads:
+        os.kill(worker, signal.SIGSTOP)
+        calls = []
+        for call in (cramped.wake_up, cramped.sleep):
+            calls.append(threads.submit(call))
+            time.sleep(1)
+        os.kill(worker, signal.SIGCONT)
+    assert [call.exception() for call in calls] == [None, None]
+    assert cramped.stats()["asleep"]
+    cramped.wake_up()
+    assert_matches(cramped, qwen, "awake", **SMALL)
+    assert cramped.stats()["restarts"] == 0
 
 
 def test_request_mode_without_prefix_caching_in_arrival_order(qwen):

@@ -13,7 +13,7 @@ from calotype.bench import harness
 from calotype.bench.contenders import Run
 from calotype.bench.models import open_model
 from calotype.bench.workloads import Overrides, Request, Workloads
-from tests.support import TOLERANCE
+from tests.support import TOLERANCE, checkpoint
 
 TINY = ("--scale", 0.1, "--steps", 2, "--repeats", 2, "--device", "cpu", "--num-threads", 1)
 
@@ -183,3 +183,9 @@ def test_parallel_script(qwen):
     printed = run("benchmarks.parallel", *arguments).stdout
     assert len(column(printed, "gain")) == 5
     assert column(printed, "share of block weights") == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+@pytest.mark.full
+def test_a_pipeline_of_the_adapter_can_be_timed():
+    printed = run("calotype", "bench", checkpoint("sd3"), *TINY, "--workload", "single").stdout
+    assert float(rows(printed)[0]["pixel error"]) <= TOLERANCE

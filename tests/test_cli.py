@@ -1,6 +1,7 @@
 """The `calotype` command, run as users run it."""
 
 import codecs
+import functools
 import json
 import signal
 import subprocess
@@ -80,7 +81,8 @@ def test_an_error_is_one_line(arguments, status, message, tmp_path):
 
 def test_ctrl_c_cleans_up(tmp_path):
     arguments = ["generate", "demo", PROMPT, "--steps", "1000", "--height", "512", "--width", "512"]
-    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE) as process:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits ignoring it
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=heed) as process:
         seen = b""
         while b"step " not in seen:
             more = process.stderr.read1()

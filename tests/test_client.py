@@ -91,9 +91,9 @@ def test_timeout_latents_and_abort(client):
     next(iter(job))
     with pytest.raises(TimeoutError, match="still running"):
         job.result(timeout=0.01)
-    earlier, later = job.latents(), eventually(job.latents)
+    earlier = job.latents()
     assert earlier.shape == (1, 16, 64)
-    eventually(lambda: not torch.equal(later, job.latents()))
+    eventually(lambda: not torch.equal(earlier, job.latents()))
     job.abort()
     with pytest.raises(calotype.DiffusionRequestAbortedError):
         job.result()

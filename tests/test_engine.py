@@ -18,8 +18,10 @@ from calotype.engine import (
     DiffusionRequest,
     DiffusionSamplingParams,
 )
+from calotype.models.checkpoint import Checkpoint
+from calotype.models.registry import planner_class
 from calotype.scheduler import RequestScheduler, StepScheduler
-from tests.support import SMALL, assert_close, assert_idle, eventually, is_gone, oracle, picture
+from tests.support import SMALL, assert_close, assert_idle, checkpoint, eventually, is_gone, oracle, picture
 
 
 class MeasuringEngine(DiffusionEngine):
@@ -243,6 +245,17 @@ def test_profile_writes_a_trace(engine, started, caplog):
     assert "no profile is being recorded" in caplog.text
 
 
+def test_a_workers_state_describes_its_request(engine):
+    asked = request("described", height=32, true_cfg_scale=2, negative_prompt="no", num_inference_steps=1000)
+    stream = engine.async_add_req_and_stream_response(asked)
+    state = eventually(lambda: engine.collective_rpc("describe_state", args=("described",))[0])
+    (positive,), (negative,) = state.pop("txt_seq_lens"), state.pop("negative_txt_seq_lens")
+    assert positive - negative == len("a fox") - len("no")  # the test tokenizer has a token for each byte
+    assert state == {"do_true_cfg": True, "img_shapes": [[1, 2, 4]], "negative_prompt_embeds_mask": None}
+    engine.abort("described")
+    assert collect(stream)[-1].aborted
+
+
 def test_close_ends_streams_and_calls(started):
     engine = started[0]
     (worker,) = engine.stats()["worker_pids"]
@@ -257,3 +270,45 @@ def test_close_ends_streams_and_calls(started):
     for refused in (lambda: engine.add_request(request("b")), lambda: engine.collective_rpc("ping")):
         with pytest.raises(RuntimeError, match="closed"):
             refused()
+
+
+@pytest.mark.full
+def test_a_model_that_fills_the_device_still_gets_the_pages_of_a_usual_request(qwen, caplog):
+    config = DiffusionConfig(
+        qwen, device="cpu", step_execution=False, diffusion_model_runner_cls="tests.runners.OverdrawnRunner"
+    )
+    with DiffusionEngine(config) as engine:
+        assert engine.execution_mode is DiffusionExecutionMode.REQUEST_BATCH
+        assert engine.stats()["kv_pages_total"] > 64  # a 1024 px reference, and some text
+        assert "fills more than gpu_memory_utilization" in caplog.text
+        engine.run_startup_warmup()
+        assert engine.add_req_and_wait_for_response(request("usual")).media is not None
+
+
+@pytest.mark.full
+def test_memory_is_never_measured_with_a_request_that_did_not_run(qwen):
+    with pytest.raises(calotype.EngineDeadError, match=r"measuring memory.*max_model_len is 99.*kv_cache_pages"):
+        MeasuringEngine(DiffusionConfig(qwen, device="cpu", max_model_len=99))
+
+
+def test_request_batching_is_refused_where_it_would_do_nothing(qwen):
+    with pytest.raises(calotype.InvalidRequestError, match="request_batching is for the diffusers adapter"):
+        DiffusionEngine(DiffusionConfig(qwen, request_batching=True))
+
+
+def test_intake_notes_which_guidance_was_given():
+    folder = Checkpoint(checkpoint("wan2.2"))
+    planner = planner_class("AnyOtherName", "WanPipeline")(folder, DiffusionConfig(str(folder.path)))
+
+    def flags(**arguments):
+        asked = DiffusionRequest("id", "a fox", DiffusionSamplingParams(**arguments))
+        sampling = planner.plan(asked, ipc.read).sampling_params
+        return (
+            sampling.guidance_scale_provided,
+            sampling.guidance_scale_2_provided,
+            sampling.do_classifier_free_guidance,
+        )
+
+    assert flags() == (False, False, True)
+    assert flags(guidance_scale=0.0) == (True, False, False)
+    assert flags(guidance_scale_2=0.0) == (False, True, True)

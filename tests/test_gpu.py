@@ -22,16 +22,16 @@ def test_bfloat16_with_triton_is_as_near_to_float32_as_diffusers_is():
         stats = client.stats()
         assert (stats["device"], stats["dtype"], stats["attention_backend"]) == ("cuda:0", "bfloat16", "triton")
         assert stats["kv_pages_total"] > 512
-        for _ in ("cold", "cached"):
-            result = client.generate("a fox", **call)
+        cold, cached = (client.generate("a fox", **call) for _ in range(2))
+        for result in (cold, cached):
             assert np.abs(result.images - exact).mean() < 1.5 * np.abs(theirs - exact).mean()
-        assert result.peak_memory_mb > 0
+        assert cold.peak_memory_mb > 0
 
         free = torch.cuda.mem_get_info()[0]
         client.sleep()
         assert torch.cuda.mem_get_info()[0] > free + 2**30
         client.wake_up()
-        assert_close(client.generate("a fox", **call).images, client.generate("a fox", **call).images)
+        assert_close(client.generate("a fox", **call).images, cold.images)
 
 
 def test_cuda_tensors_travel_by_handle_and_outlive_the_engine(qwen):

@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "engine": {"scheduler", "ipc", "models"},
     "client": {"ipc"},
     "serve": {"client"},
+    "bench": {"client", "models", "ipc"},
 }
 ENTRY_POINTS = {"__init__.py", "__main__.py", "worker_main.py"}
 

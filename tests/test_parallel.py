@@ -148,7 +148,8 @@ def test_four_engines_started_at_once_do_not_collide(model):
 
 class TestReplicas:
     @pytest.fixture(scope="class")
-    def pair(self, model):
+    @classmethod
+    def pair(cls, model):
         with start(model, data_parallel_size=2, kv_transfer_timeout=3, max_num_seqs=1) as client:
             yield client
 

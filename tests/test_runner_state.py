@@ -96,6 +96,7 @@ def test_a_worker_refuses_ids_that_contradict_what_it_holds():
     runner = SimpleNamespace(
         family=None, grid=grid, device=torch.device("cpu"), rank=0, states={}, generate=failing_pipeline
     )
+    runner.check_device = lambda: None
     cycles = CycleExecutor(runner, print, lambda step_id: False)
     cycles.execute(cycle(new=["aa"]))
     for bad, message in (

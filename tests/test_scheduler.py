@@ -260,7 +260,7 @@ def test_packing_respects_the_budget_and_never_doubles_an_efficient_forward():
 
 
 def test_a_burst_of_arrivals_is_encoded_a_little_at_a_time():
-    scheduler = queued(make_request("a", 6))
+    scheduler = queued(make_request("a", 6), budget=128)
     run(scheduler, 1)
     for name in "bcd":
         scheduler.add_request(make_request(name, 20, encode=30))
@@ -371,6 +371,42 @@ def test_keys():
     assert key(whole, sample_solver=" Euler ", flow_shift=3) == whole(
         num_inference_steps=2, sample_solver="euler", flow_shift=3.0
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "other", "splits_steps"),
+    [
+        ("fps", None, 8, True),
+        ("frame_rate", None, 8.0, True),
+        ("boundary_ratio", None, 0.5, True),
+        ("guidance_rescale", 0.0, 0.7, True),
+        ("cfg_normalize", False, True, True),
+        ("eta", 0.0, 1.0, False),
+        ("strength", None, 0.5, False),
+        ("decode_timestep", None, [0.05], False),
+        ("decode_noise_scale", None, 0.025, False),
+        ("layers", 4, 3, False),
+        ("use_en_prompt", False, True, False),
+    ],
+)
+def test_a_pipelines_own_arguments_split_batches(name, default, other, splits_steps):
+    step, whole = StepBatchSamplingParamsKey, RequestBatchSamplingParamsKey
+    plain, changed = make_request("a"), make_request("b", **{name: other})
+    assert getattr(whole.from_request(plain), name) == default
+    assert whole.from_request(changed) == whole(num_inference_steps=2, **{name: other}) != whole.from_request(plain)
+    assert (step.from_request(changed) != step.from_request(plain)) == splits_steps
+
+
+def test_a_record_keeps_its_key_and_an_output_counts_after_admission():
+    scheduler, requests = make_scheduler(max_num_seqs=2), [make_request(name) for name in "abc"]
+    requests[0].batch_compatibility_key = requests[1].batch_compatibility_key = ("same", [1])
+    for request in requests:
+        scheduler.add_request(request)
+    record = scheduler.get_request_state("a")
+    assert record.sampling_params_key == StepBatchSamplingParamsKey(condition_key=("same", (1,)))
+    output = scheduler.schedule()
+    assert (output.scheduled_request_ids, output.num_running_reqs, output.num_waiting_reqs) == (["a", "b"], 2, 1)
+    assert NewRequestData.from_state(record).req is requests[0]
 
 
 def test_output_envelopes():

@@ -24,6 +24,8 @@ from calotype.bench.workloads import Overrides, Request, Workload, Workloads, wa
 from calotype.client import Client
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
+from calotype.models.checkpoint import Checkpoint
+from calotype.models.registry import planner_class
 
 T = TypeVar("T")
 
@@ -42,11 +44,12 @@ def benchmark(
     """The report on the workloads called `names`, or on all that suit the model. `options` are the engine's."""
     world_size = DiffusionConfig.from_options(model, **options).world_size
     threads = options.get("num_threads") or max(1, len(os.sched_getaffinity(0)) // world_size)
-    # The page pool would otherwise take the memory that the peers need.
-    options = {"gpu_memory_utilization": 0.9 / (1 + len(peers))} | options | {"num_threads": threads}
+    options = options | {"num_threads": threads}
     with contextlib.ExitStack() as stack:
         announce(f"opening {model}")
         checkpoint, options = stack.enter_context(open_model(model, options))
+        if _measures_its_pool(checkpoint, options):  # which would otherwise take the memory that the peers need
+            options.setdefault("gpu_memory_utilization", 0.9 / (1 + len(peers)))
 
         announce(f"starting {_ENGINE}")
         started = time.perf_counter()
@@ -81,6 +84,14 @@ def benchmark(
             "processes": {name: {"startup_s": startups[name]} | one.peak_memory() for name, one in contenders.items()},
             "workloads": results,
         }
+
+
+def _measures_its_pool(checkpoint: Checkpoint, options: dict[str, Any]) -> bool:
+    import torch
+
+    on_gpu = options.get("device") != "cpu" and torch.cuda.is_available()
+    stores_kv = planner_class(checkpoint.pipeline, options.get("family")).stores_kv
+    return on_gpu and stores_kv and not options.get("kv_cache_pages")
 
 
 def _suitable(names: Sequence[str], client: Client, overrides: Overrides) -> Sequence[str]:

@@ -60,13 +60,16 @@ def sleep(loop: BusyLoop, future: Future[list[Any]]) -> None:
             future.set_exception(CalotypeError("cannot sleep while requests are running; wait for them or abort them"))
         return
     loop.desk.asleep = True
+    loop.desk.sleeps += 1
     _forget_pages(loop)
     call(loop, Call(0, "_sleep"), future)
 
 
 def wake_up(loop: BusyLoop, future: Future[list[Any]]) -> None:
+    sleeps = loop.desk.sleeps
+
     def resume(done: Future[list[Any]]) -> None:
-        if not done.cancelled() and done.exception() is None:
+        if not done.cancelled() and done.exception() is None and loop.desk.sleeps == sleeps:
             for worker in (worker for replica in loop.replicas for worker in replica.workers):
                 worker.pool = done.result()[worker.rank]
             loop.desk.asleep = False

@@ -27,6 +27,7 @@ class Desk:
         self.replicas, self.tickets = replicas, tickets
         self.stats = Stats()
         self.asleep = False
+        self.sleeps = 0  # so that a wake-up that ends late cannot undo the next sleep
         self._suspects: set[Ticket] = set()  # were running when a worker was lost, and now run alone
 
     def has_suspect(self, replica: Replica) -> bool:
@@ -86,6 +87,7 @@ class Desk:
                 ticket.report(ticket.step_at(entry.step_index or 0), entry.result)
         replica.decoding |= {id_: time.monotonic() for id_ in done.decoding if self._is_live(replica, id_)}
         self._answer(replica, scheduler.update_from_output(output, done.output, done.loads))
+        scheduler.release_pages(done.decoding)
 
     def account_progress(self, replica: Replica, progress: Progress) -> None:
         if self._is_live(replica, progress.request_id):

@@ -99,6 +99,8 @@ class DiffusionEngine:
         can_step = self.planner.supports_step_execution
         if od_config.step_execution and not can_step:
             raise InvalidRequestError(f"{self.planner.checkpoint.pipeline} runs whole; leave step_execution unset")
+        if od_config.request_batching and can_step:
+            raise InvalidRequestError("request_batching is for the diffusers adapter; a native family always batches")
         steps = can_step and od_config.step_execution is not False
         if od_config.request_batch_max_wait_ms and steps:
             raise InvalidRequestError("request_batch_max_wait_ms needs step_execution=False; in step mode none waits")
@@ -120,24 +122,30 @@ class DiffusionEngine:
         config, loaded = self.od_config, self._loop.loaded.result()
         self.planner.adopt_report(loaded.report)
 
-        def allocate(num_pages: int) -> int:
+        def allocate(num_pages: int) -> None:
             capacity = startup.capacity(config, self.planner, loaded, num_pages)
             self._loop.ask(functools.partial(self._loop.allocate, capacity)).result()
-            return capacity.token_budget
 
         if num_pages := config.kv_cache_pages or loaded.default_pages:
+            if config.gpu_memory_utilization != DiffusionConfig.gpu_memory_utilization:
+                logger.warning("gpu_memory_utilization has no effect: the pool is fixed at %d page(s)", num_pages)
             allocate(num_pages)
             return
         startup_logger.info("measuring memory")
         heavy = self._plan(startup.heavy_request(self.planner, "size"), limited=False)
         budget = startup.capacity(config, self.planner, loaded, 1).token_budget
         copies = max(1, min(config.max_num_seqs, budget // heavy.plan.step_tokens))
-        allocate(copies * max(1, startup.pages_needed(heavy, config.page_size)))
-        self._run_own_requests(heavy, copies, "measuring memory")
+        needed = copies * max(1, startup.pages_needed(heavy, config.page_size))
+        allocate(needed)
+        if failure := self._run_own_requests(heavy, copies):
+            raise EngineDeadError(
+                f"the engine could not start: while measuring memory with a request of the default size, "
+                f"{failure.error}; setting kv_cache_pages skips this"
+            )
         affordable = min(self._call("_affordable_pages").result())
-        if affordable < 1:
-            raise InvalidRequestError("no memory is left for K/V pages; raise gpu_memory_utilization or use more GPUs")
-        allocate(affordable)
+        if affordable < needed:
+            logger.warning("the model fills more than gpu_memory_utilization, so the pool has only %d pages", needed)
+        allocate(max(affordable, needed))
 
     def run_startup_warmup(self) -> None:
         """Send a small request through every replica. If it fails, the engine closes."""
@@ -145,13 +153,18 @@ class DiffusionEngine:
         try:
             if (request := startup.warmup_request(self.od_config, self.planner, "warm-up")) is not None:
                 startup_logger.info("warming up")
-                self._run_own_requests(self._plan(request, limited=False), 1, "warming up")
+                if failure := self._run_own_requests(self._plan(request, limited=False), 1):
+                    if failure.error_type != "InvalidRequestError":
+                        raise EngineDeadError(f"the engine could not start: while warming up, {failure.error}")
+                    # A tight pool, or a pipeline that wants other arguments, can still serve the user's requests.
+                    logger.warning("starting without a warm-up, which was refused: %s", failure.error)
         except BaseException:
             self.close()
             raise
         self._loop.recovers = True
 
-    def _run_own_requests(self, request: DiffusionRequest, copies: int, purpose: str) -> None:
+    def _run_own_requests(self, request: DiffusionRequest, copies: int) -> DiffusionOutput | None:
+        """Run copies on every replica. Returns the output of one that failed, if any."""
         tickets = [
             Ticket(dataclasses.replace(request, request_id=f"{request.request_id}-{replica}-{copy}"), pinned=replica)
             for replica in range(self.od_config.data_parallel_size)
@@ -159,13 +172,9 @@ class DiffusionEngine:
         ]
         for ticket in tickets:
             self._enter(ticket)
-        for ticket in tickets:
-            while not (output := ticket.stream.get()).finished:
-                pass
-            self._loop.check()
-            if output.error is not None and output.error_type != "InvalidRequestError":  # too large for this pool
-                raise EngineDeadError(f"the engine could not start: while {purpose}, {output.error}")
+        outputs = [ticket.wait() for ticket in tickets]
         self._loop.ask(functools.partial(control.forget_history, self._loop)).result()
+        return next((output for output in outputs if output.error is not None), None)
 
     # Requests.
 
@@ -254,11 +263,9 @@ class DiffusionEngine:
         """Block until the terminal output. A chunked request's has the last chunk alone."""
         ticket = self._submit(request)
         try:
-            while not (output := ticket.stream.get()).finished:
-                pass
+            return ticket.wait()
         finally:
             self._abandon([ticket])
-        return output
 
     async def step_streaming(self, request: DiffusionRequest) -> AsyncGenerator[list[RequestOutput], None]:
         """Submit without blocking the event loop, and yield `postprocess_output` of each output."""
@@ -366,6 +373,10 @@ class DiffusionEngine:
     def wake_up(self) -> None:
         self._loop.ask(functools.partial(control.wake_up, self._loop)).result()
         self.stats()  # returns once the loop has acted on the answer
+
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._loop.tickets)
 
     @property
     def ended(self) -> Future[Exception]:

@@ -62,6 +62,8 @@ class Host:
             await asyncio.to_thread(self._engine.close)
         if not isinstance(self._greeting, Failure):
             self._announce(Failure("EngineDeadError", "the engine has shut down"))
+        for task in self._tasks:
+            task.cancel()
         self._socket.close(linger=_FAREWELL_MILLISECONDS)
         self._context.term()
         if self._public_path is not None:
@@ -95,7 +97,7 @@ class Host:
             engine = self._engine = await asyncio.wrap_future(made)
         except Exception as error:
             known = error if isinstance(error, CalotypeError) else EngineDeadError(f"cannot start: {describe(error)}")
-            self._announce(Failure(error_name(known), str(known)))
+            self._announce(Failure(error_name(known), describe(known)))
             return
         planner = engine.planner
         config = dataclasses.replace(self._config, engine_backend="default")
@@ -176,10 +178,10 @@ class Host:
         return True
 
     async def _drain(self) -> None:
-        """Refuse new requests and wait until the running ones have been answered."""
+        """Refuse new requests and wait until the running ones have ended, then briefly for their readers."""
         self._draining = True
-        while pending := [task for session in self._sessions.values() for task in session.running]:
-            await asyncio.wait(pending)
+        while any(s.is_submitting for s in self._sessions.values()) or (self._engine and self._engine.num_unfinished):
+            await asyncio.sleep(0.05)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(s.until_all_read() for s in self._sessions.values())), 5)
 

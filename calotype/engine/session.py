@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from calotype.engine.engine import DiffusionEngine
-from calotype.errors import EngineDeadError, InvalidRequestError, QueueFullError, error_name
+from calotype.errors import EngineDeadError, InvalidRequestError, QueueFullError, error_name, sendable
 from calotype.handle import TensorHandle
 from calotype.ipc import messages, process
 from calotype.ipc.messages import Abort, Call, CancelCall, Control, Failure, Message, Output, Release, Reply, Submit
@@ -43,14 +43,15 @@ class Session:
         self._closed = False
 
     @property
-    def running(self) -> list[asyncio.Task[None]]:
-        return list(self._requests.values())
+    def is_submitting(self) -> bool:
+        """Whether it has a request that the engine does not know yet."""
+        return len(self._requests) > len(self._accepted)
 
     def handle(self, engine: DiffusionEngine, message: Message, *, draining: bool) -> None:
         match message:
             case Submit(call_id, request_id):
                 if refusal := self._refusal(engine, request_id, draining):
-                    self.send(Reply(call_id, error=str(refusal), error_type=error_name(refusal)))
+                    self._refuse(call_id, refusal)
                 else:
                     self._requests[request_id] = task = self._loop.create_task(self._run(engine, message))
                     task.add_done_callback(lambda _: self._retire(request_id))
@@ -97,7 +98,7 @@ class Session:
             # If this task is cancelled meanwhile, the dropped stream aborts the request.
             stream = await asyncio.to_thread(engine.async_add_req_and_stream_response, request)
         except Exception as error:
-            self.send(Reply(submit.call_id, error=str(error), error_type=error_name(error)))
+            self._refuse(submit.call_id, error)
             return
         self._accepted.add(request.request_id)
         self.send(Reply(submit.call_id))
@@ -109,7 +110,7 @@ class Session:
                     for wrapped in engine.postprocess_output(request, output):
                         await self._deliver(wrapped)
         except Exception as error:
-            self.send(Failure(error_name(error), str(error), request.request_id))
+            self.send(Failure(error_name(error), sendable(str(error)), request.request_id))
 
     async def _deliver(self, output: RequestOutput) -> None:
         """Send an output and, if it has memory and more will follow, wait until the client has read it."""
@@ -123,14 +124,14 @@ class Session:
             await self._released.wait()
 
     async def until_all_read(self) -> None:
-        while self._held or self._unsent:
+        while self._requests or self._held or self._unsent:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _answer(self, engine: DiffusionEngine, call: Call | Control) -> None:
         try:
             value = await self._start(engine, call)
         except Exception as error:
-            self.send(Reply(call.call_id, error=str(error), error_type=error_name(error)))
+            self._refuse(call.call_id, error)
             return
         if isinstance(value, TensorHandle):
             self._held[value.key] = value
@@ -155,6 +156,9 @@ class Session:
         if call.action not in actions:
             raise InvalidRequestError(f"only the client that started the engine may {call.action} it")
         return _on_own_thread(actions[call.action])
+
+    def _refuse(self, call_id: int, error: Exception) -> None:
+        self.send(Reply(call_id, error=sendable(str(error)), error_type=error_name(error)))
 
     def send(self, message: Message) -> None:
         if self._closed:

@@ -41,6 +41,12 @@ class Ticket:
             if self.request.emit_request_lifecycle:
                 self.stream.put(DiffusionOutput(finished=False, started=True, total_steps=self.total_steps))
 
+    def wait(self) -> DiffusionOutput:
+        """Block until the terminal output, dropping those before it."""
+        while not (output := self.stream.get()).finished:
+            pass
+        return output
+
     def step_at(self, step_index: int) -> int:
         sampling = self.request.sampling_params
         return self.chunks_decoded * sampling.num_steps + step_index - sampling.step_index

@@ -98,7 +98,7 @@ class NativeFamily(Family, ABC):
 
     @abstractmethod
     def set_timesteps(self, state: DiffusionRequestState, solver: Any) -> None:
-        """Give a fresh solver the request's schedule. It stays on the CPU, so reading it never stalls the device."""
+        """Give a fresh solver the request's schedule. It stays on the CPU, so the runner reads it for free."""
 
     @abstractmethod
     def step_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,10 @@ def _find(name: str) -> Path:
     repo_id = f"{owner}/{repository}"
     if not HUB_ID.fullmatch(repo_id) or name.endswith(_SUFFIX) != bool(file):
         raise InvalidRequestError(f"the LoRA {name} does not exist")
-    return _download(repo_id, file)
+    if not (path := _download(repo_id, file)).exists():  # the hub cache has been cleaned
+        _download.cache_clear()
+        path = _download(repo_id, file)
+    return path
 
 
 def _only_adapter(name: str, files: Iterable[str]) -> str:
@@ -70,15 +75,26 @@ def _only_adapter(name: str, files: Iterable[str]) -> str:
     return candidates[0]
 
 
+@functools.lru_cache(1024)
 def _download(repo_id: str, file: str) -> Path:
-    """One file only: repositories often keep every checkpoint of a training run."""
+    """Once per engine, and one file only: repositories often keep every checkpoint of a training run."""
     import huggingface_hub as hub
 
     try:
-        if not file and hub.is_offline_mode():
-            file = _only_adapter(repo_id, (path.name for path in Path(hub.snapshot_download(repo_id)).iterdir()))
-        return Path(hub.hf_hub_download(repo_id, file or _only_adapter(repo_id, hub.list_repo_files(repo_id))))
+        return Path(hub.hf_hub_download(repo_id, file or _only_adapter(repo_id, _list_files(repo_id))))
     except InvalidRequestError:
         raise
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         raise explain_hub_error(repo_id, error) from error
+
+
+def _list_files(repo_id: str) -> list[str]:
+    """The repository's files or, if the hub does not answer, those downloaded before."""
+    import huggingface_hub as hub
+
+    try:
+        return hub.list_repo_files(repo_id)
+    except Exception:
+        with contextlib.suppress(OSError):
+            return [path.name for path in Path(hub.snapshot_download(repo_id, local_files_only=True)).iterdir()]
+        raise

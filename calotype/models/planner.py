@@ -173,7 +173,7 @@ class Planner(Capabilities, ABC):
     @property
     def batches_requests(self) -> bool:
         """Whether, in request mode, this engine may put several requests in one cycle."""
-        return self.supports_request_batch
+        return self.supports_request_batch and (self.supports_step_execution or self.config.request_batching)
 
     def without_limits(self) -> Self:
         """For the engine's own requests, which a user's tight limits must not refuse."""

@@ -16,6 +16,6 @@ ADAPTER = "calotype.models.adapter.plan.AdapterPlanner"
 
 
 def planner_class(pipeline: str, family: str | None = None) -> type[Planner]:
-    """The user's own `family` if there is one, else the native one, else the diffusers adapter."""
-    path = ADAPTER if family == "diffusers" else family or PLANNERS.get(pipeline, ADAPTER)
+    """The native planner, else the adapter's. `family` overrules: "diffusers", a native pipeline or an import path."""
+    path = ADAPTER if family == "diffusers" else PLANNERS.get(family or pipeline, family or ADAPTER)
     return import_class(path, Planner)  # type: ignore[type-abstract]

@@ -36,6 +36,7 @@ class BackgroundDecoder:
     ) -> None:
         self._decode, self._send, self._device, self._rank = decode, send, device, rank
         self._thread = ThreadPoolExecutor(1, "decode")
+        self._stream = devices.side_stream(device)
         self._queued: dict[str, Future[None]] = {}
         self._decoding = threading.Lock()
         self.stepping = threading.Lock()
@@ -54,7 +55,7 @@ class BackgroundDecoder:
     def _run(self, step_id: int, state: DiffusionRequestState, denoised: torch.cuda.Event | None) -> None:
         for exclusion in (self._decoding, self.stepping):
             try:
-                with exclusion, devices.beside_steps(self._device, denoised):
+                with exclusion, devices.beside_steps(self._stream, denoised):
                     result = self._decode(state)
                 break
             except Exception as error:

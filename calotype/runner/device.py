@@ -66,6 +66,14 @@ def release_cached_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def release_all_memory(device: torch.device) -> None:
+    """For an idle device. A cuBLAS workspace would keep the whole segment that it lies in, a model's perhaps."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch._C._cuda_clearCublasWorkspaces()
+    release_cached_memory(device)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
@@ -77,15 +85,19 @@ def mark(device: torch.device) -> torch.cuda.Event | None:
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
+def side_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """Keep it: the allocator reuses memory only on the stream that first took it."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
+
+
 @contextlib.contextmanager
-def beside_steps(device: torch.device, after: torch.cuda.Event | None) -> Iterator[None]:
-    """For a second thread: a stream of its own that starts `after` a mark and has finished on exit."""
+def beside_steps(stream: torch.cuda.Stream | None, after: torch.cuda.Event | None) -> Iterator[None]:
+    """For a second thread: work on `stream` that starts `after` a mark and has finished on exit."""
     with torch.inference_mode():
-        if after is None:
+        if stream is None or after is None:
             yield
             return
-        stream = torch.cuda.Stream(device)
-        with torch.cuda.device(device), torch.cuda.stream(stream):
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             stream.wait_event(after)
             try:
                 yield

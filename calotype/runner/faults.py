@@ -30,7 +30,7 @@ class Fault(NamedTuple):
     @classmethod
     def of(cls, error: Exception, stage: str, rank: int) -> Fault:
         if isinstance(error, CalotypeError):
-            return cls(error_name(error), str(error), False)
+            return cls(error_name(error), describe(error), False)
         if not (out_of_memory := is_out_of_memory(error)):
             logger.error("%s failed", stage, exc_info=error)
         advice = f"; {_ADVICE[stage]}" if out_of_memory and stage in _ADVICE else ""

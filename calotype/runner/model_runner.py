@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,6 +71,8 @@ class DiffusionModelRunner:
 
     def load_model(self, checkpoint: Checkpoint, announce: Callable[[str], None]) -> Loaded:
         config, grid = self.od_config, self.grid
+        if self.device.type == "cuda" and grid.is_leader:  # the probe takes seconds, which no request should wait for
+            threading.Thread(target=cuda.works, args=(self.device,), daemon=True).start()
         announce("importing diffusers")
         planner = planner_class(checkpoint.pipeline, config.family)
         family_class = import_class(planner.family, Family)
@@ -179,6 +182,11 @@ class DiffusionModelRunner:
         """Copy pages out of another replica's pool."""
         return pool[:, list(pages)]
 
+    def check_device(self) -> None:
+        """Follows each failed request. Some CUDA errors spoil every later call; raising them restarts the worker."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     def spare_bytes(self) -> int:
         """Device memory that the pool may take, after the heaviest usual requests have run."""
         return devices.spare_bytes(self.device, self.od_config.gpu_memory_utilization)
@@ -229,7 +237,7 @@ class DiffusionModelRunner:
             self.loras.clear()
             self._pool_handle = None
         self.family.to("cpu")
-        devices.release_cached_memory(self.device)
+        devices.release_all_memory(self.device)
 
     @collective
     def _wake_up(self) -> dict[str, Any] | None:

@@ -191,6 +191,7 @@ class Stepper:
         return None
 
     def fail(self, state: State, fault: Fault) -> None:
+        self._runner.check_device()
         self.entries[state.request_id] = RunnerOutput(state.request_id, None, True, fault.output(state.sampling))
 
     @contextlib.contextmanager

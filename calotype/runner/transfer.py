@@ -56,6 +56,7 @@ class KVConnector:
         read_pages: Callable[[Tensor, Sequence[int]], Tensor],
     ) -> None:
         self._backend, self._grid, self._read_pages = backend, grid, read_pages
+        self._stream = devices.side_stream(backend.device)
         self._copies: dict[str, _Copy] = {}
         self._senders: dict[str, Tensor] = {}
         self.outcomes: dict[str, bool] = {}
@@ -103,11 +104,11 @@ class KVConnector:
             pid, source = self._open(load.kv_sender_info, load.source_group)
             for first in range(0, len(load.source_pages), _PAGES_AT_ONCE):
                 some = slice(first, first + _PAGES_AT_ONCE)
-                with devices.beside_steps(device, queued):
+                with devices.beside_steps(self._stream, queued):
                     pages = self._read_pages(source, load.source_pages[some]).to(device)
                 if not process.is_alive(pid):  # what a dead process's GPU memory holds is anyone's guess
                     raise ConnectionError("the sender has died")
-                with copy.lock, devices.beside_steps(device, queued):
+                with copy.lock, devices.beside_steps(self._stream, queued):
                     if copy.outcome is not None:
                         return
                     pool[:, list(load.target_pages[some])] = pages

@@ -13,7 +13,7 @@ import traceback
 import torch
 import zmq
 
-from calotype.errors import CalotypeError, describe, error_name
+from calotype.errors import CalotypeError, describe, error_name, sendable
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd, messages
 from calotype.ipc.messages import (
@@ -76,7 +76,7 @@ class Worker:
             time.sleep(1)  # if a peer has died, let the engine report that: it is the cause
             self.send(Broken(str(error)))
         except CalotypeError as error:
-            self.send(Broken(str(error), error_name(error)))
+            self.send(Broken(describe(error), error_name(error)))
         except Exception as error:
             logger.debug("the worker cannot go on", exc_info=True)
             self.send(Broken(f"{describe(error)} (at {_innermost_line(error)})"))
@@ -119,7 +119,7 @@ class Worker:
             else:
                 self.send(messages.round_trip(Reply(call.call_id, value)))
         except Exception as error:
-            text = f"{type(error).__name__}: {error}\n{traceback.format_exc()}".encode(errors="replace").decode()
+            text = sendable(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
             self.send(Reply(call.call_id, error=text))
 
 

@@ -167,6 +167,17 @@ class RequestLedger(ABC):
         self._batch_is_stale = True
         return True
 
+    def release_pages(self, request_ids: Iterable[str]) -> None:
+        """For requests that have only their decode left, which reads no page and may take long."""
+        for request_id in request_ids:
+            if (state := self._states.get(request_id)) and not state.is_finished():
+                self._evict(state)
+
+    def _evict(self, state: SchedulerRequestState) -> None:
+        if state.installed:
+            self._evicted_ids.add(state.request_id)
+        self._release(state)
+
     def give_away_waiting(self) -> DiffusionRequest | None:
         """Remove the best request that has not begun here, so that an idle replica can run it."""
         for state in self._queue.best(2 * self.od_config.max_resident_requests):

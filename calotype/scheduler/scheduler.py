@@ -203,9 +203,7 @@ class BaseScheduler(RequestLedger):
             return False
         idle = (state for state in self._residents if state.rank and not self.loads.is_loading(state.allocation))
         for victim in sorted(idle, key=lambda state: state.rank, reverse=True):
-            if victim.installed:
-                self._evicted_ids.add(victim.request_id)
-            self._release(victim)
+            self._evict(victim)
             if self._admit(leader, self._price(leader)[1]):
                 return True
         return False

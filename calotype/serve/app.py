@@ -53,8 +53,8 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
             return [str(request.url_for("picture", name=name)) for name in store.put(contents, body.output_format)]
 
         check_model(body.model)
-        if service.state != "ready":
-            raise errors.unavailable(service.state)
+        if (state := await service.current_state()) != "ready":
+            raise errors.unavailable(state)
         arguments = await asyncio.to_thread(to_arguments, body, service.client.info, options.loras)
         job = _exchange(request).job = await service.client.submit(body.prompt, **arguments)
         del arguments  # the uploads need not stay in memory while the job waits
@@ -89,8 +89,9 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
 
     @app.get(HEALTH, responses={503: {"model": Health}})
     async def health(response: Response) -> Health:
-        response.status_code = 200 if service.state == "ready" else 503
-        return Health(status=service.state)
+        state = await service.current_state()
+        response.status_code = 200 if state == "ready" else 503
+        return Health(status=state)
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus() -> Response:

@@ -53,7 +53,7 @@ class ApiError(HTTPException):
 
 
 def unavailable(state: str) -> ApiError:
-    """The refusal of a server that is loading, draining or failed."""
+    """The refusal of a server that is not ready."""
     if state == "loading":
         return ApiError(503, "the model is still loading", code="loading", headers={"Retry-After": "5"})
     return ApiError(503, "the engine has stopped taking requests; see /health", code="unavailable")
@@ -79,7 +79,8 @@ def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiE
 
 
 def _first_complaint(error: RequestValidationError) -> ApiError:
-    complaint = error.errors()[0]
+    # An edit that is sent as JSON lacks every field, and what its caller needs to hear is about the pictures.
+    complaint = min(error.errors(), key=lambda each: "image" not in each["loc"])
     name = next((part for part in complaint["loc"][1:] if isinstance(part, str)), None)
     if name is None:
         return ApiError(400, f"the body must be a JSON object, sent as application/json: {complaint['msg']}")

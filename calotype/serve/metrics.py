@@ -25,7 +25,6 @@ _GAUGES = {
     "kv_pages_total": ("kv_pages", "K/V pages in the pool."),
     "kv_pages_in_use": ("kv_pages_in_use", "K/V pages that live requests hold."),
     "replicas_ready": ("replicas_ready", "Replicas that can take work."),
-    "asleep": ("asleep", "1 between sleep() and wake_up()."),
 }
 _COUNTERS = {
     "forward_passes": "Forward passes of the transformer.",
@@ -62,8 +61,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         states = GaugeMetricFamily("calotype_state", "1 for the state that /health reports.", labels=["state"])
+        current = "asleep" if self._stats and self._stats["asleep"] else self._service.state
         for state in get_args(State):
-            states.add_metric([state], state == self._service.state)
+            states.add_metric([state], state == current)
         yield states
         yield GaugeMetricFamily("calotype_stored_bytes", "Pictures kept for URLs.", self._store.num_bytes)
         if self._stats is not None:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from fastapi import UploadFile
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
+from calotype.serve.service import State
+
 Format = Literal["png", "jpeg", "webp"]
 Scale = Annotated[float, Field(ge=-100, le=100)]
 
@@ -101,7 +103,7 @@ class Models(BaseModel):
 
 
 class Health(BaseModel):
-    status: Literal["loading", "ready", "draining", "failed"]
+    status: State
 
 
 class ErrorDetail(BaseModel):

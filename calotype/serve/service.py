@@ -13,7 +13,7 @@ from calotype.errors import CalotypeError
 
 logger = logging.getLogger(__name__)
 
-State = Literal["loading", "ready", "draining", "failed"]
+State = Literal["loading", "ready", "asleep", "draining", "failed"]
 
 
 class Front(Protocol):
@@ -34,6 +34,13 @@ class Service:
         self.state: State = "loading"
         self.client = AsyncClient(model, **options)
         self._asked_to_stop, self._out_of_patience = asyncio.Event(), asyncio.Event()
+
+    async def current_state(self) -> State:
+        """Any joined program may put the engine to sleep, so only the engine knows that."""
+        with contextlib.suppress(CalotypeError, TimeoutError):
+            if self.state == "ready" and (await asyncio.wait_for(self.client.stats(), 1))["asleep"]:
+                return "asleep"
+        return self.state
 
     async def run(self, front: Front | None, drain_seconds: float) -> int:
         """Serve until SIGTERM or SIGINT. Returns the exit status."""

@@ -14,6 +14,11 @@ from calotype.runner import DiffusionModelRunner, collective
 
 class FaultyRunner(DiffusionModelRunner):
     ballast = weakref.WeakSet()  # noqa: RUF012
+    is_spoilt = False
+
+    def check_device(self):
+        if self.is_spoilt:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     def load_model(self, checkpoint, announce):
         self._enter("load", [])
@@ -69,6 +74,9 @@ class FaultyRunner(DiffusionModelRunner):
         match action:
             case "raise":
                 raise RuntimeError("injected fault")
+            case "spoil the device":
+                self.is_spoilt = True
+                self.check_device()
             case "raise surrogate":
                 raise RuntimeError("injected fault in the file \udcff")
             case "run out of memory":

@@ -239,3 +239,10 @@ print(job.done())
 def test_a_mistyped_control_argument_does_not_end_the_engine(calm):
     with pytest.raises(ValueError, match="Expected `str"):
         calm[0].profile(True, 5)
+
+
+def test_a_refusal_that_quotes_an_undecodable_file_name_arrives(client, tmp_path):
+    for name in ("one", "caf\udce9"):
+        (tmp_path / f"{name}.safetensors").touch()
+    with pytest.raises(calotype.InvalidRequestError, match=r"found caf\\udce9\.safetensors, one"):
+        client.submit("a fox", lora=tmp_path, **SMALL)

@@ -17,7 +17,8 @@ NEIGHBOUR = {"prompt": "neighbour", "seed": 2, **SMALL}
 
 class TestTensorParallel:
     @pytest.fixture(scope="class")
-    def engine(self, qwen, module_faults):
+    @classmethod
+    def engine(cls, qwen, module_faults):
         with module_faults.client(qwen, tensor_parallel_size=2, step_timeout=STEP_TIMEOUT) as client:
             yield client
 

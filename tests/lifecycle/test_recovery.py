@@ -117,3 +117,10 @@ def test_a_call_that_kills_the_worker_fails_and_does_not_run_again(engine, qwen)
         engine.collective_rpc("die")
     assert_serves(engine, qwen)
     assert engine.stats()["restarts"] == restarts + 1
+
+
+def test_an_error_that_spoils_the_device_restarts_the_worker(engine, faults, qwen):
+    workers = engine.stats()["worker_pids"]
+    order = faults.arm("encode", "spoil the device")
+    assert_serves(engine, qwen)
+    assert order.strikes == workers != engine.stats()["worker_pids"]

@@ -24,7 +24,7 @@ from tests.serve.support import (
     environment,
     opened,
 )
-from tests.support import eventually, is_gone
+from tests.support import assert_idle, eventually, is_gone
 
 
 def assert_exits(server, processes, status=0):
@@ -176,3 +176,15 @@ import calotype.serve.server
 assert not sys.modules.keys() & {"torch", "calotype.engine", "calotype.runner"}
 """
     assert "--lora NAME=PATH" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_a_sleeping_engine_is_unavailable(server):
+    assert_idle(server.client)
+    server.client.sleep()
+    try:
+        assert server.health() == (503, "asleep")
+        assert server.http.post(GENERATIONS, json={"prompt": "a"}).status_code == 503
+        assert server.metric("state", state="asleep") == 1
+    finally:
+        server.client.wake_up()
+    assert server.health() == (200, "ready")

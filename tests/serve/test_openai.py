@@ -12,7 +12,13 @@ from tests.serve.support import ROOT, assert_same, environment, noise, opened, p
 from tests.support import assert_idle
 
 
+def cache(server, *prompts):
+    """A prefix that is read from pages rounds unlike one that is computed. After this both sides read it."""
+    server.client.generate(list(prompts))
+
+
 def test_generation_equals_the_python_client(server):
+    cache(server, "a fox", "blur")
     extras = {"seed": 7, "num_inference_steps": 3, "true_cfg_scale": 3.0, "negative_prompt": "blur", "priority": 2}
     made = server.openai.images.generate(model="tiny", prompt="a fox", n=2, size="96x64", user="u", extra_body=extras)
     expected = server.client.generate("a fox", width=96, height=64, num_images_per_prompt=2, **extras)
@@ -24,6 +30,7 @@ def test_generation_equals_the_python_client(server):
 
 
 def test_auto_size_and_the_reported_seed_make_the_picture_again(server):
+    cache(server, "a fox")
     made = server.openai.images.generate(prompt="a fox", size="auto", style=None, n=None)
     assert made.size == "64x64"
     assert_same(opened(made.data[0].b64_json), server.client.generate("a fox", seed=made.data[0].seed).images[0])
@@ -40,6 +47,7 @@ def test_edit_equals_the_python_client(server, count):
 
 @pytest.mark.parametrize(("steps", "partials", "every"), [(None, 3, 1), (9, 2, 3), (9, 3, 2), (4, 0, None)])
 def test_streamed_generation_has_the_clients_previews_and_pictures(server, steps, partials, every):
+    cache(server, "a")
     extras = {"seed": 3, "num_inference_steps": steps}
     stream = server.openai.images.generate(prompt="a", n=2, stream=True, partial_images=partials, extra_body=extras)
     events = list(stream)
@@ -69,6 +77,7 @@ def test_formats_backgrounds_and_urls(server):
         assert opened(response.content).format.lower() == answer.output_format == fields.get("output_format", "png")
         return answer.background, response.content
 
+    cache(server, "c")
     expected = server.client.generate("c", seed=0).images[0]
     pixels = np.asarray(expected, dtype=float)
     over_white = pixels[..., :3] * pixels[..., 3:] / 255 + 255 - pixels[..., 3:]
@@ -86,6 +95,7 @@ def test_formats_backgrounds_and_urls(server):
 
 
 def test_low_quality_is_the_clients_fast(server):
+    cache(server, "d")
     extras = {"seed": 0, "num_inference_steps": 40}
     made = server.openai.images.generate(prompt="d", quality="low", extra_body=extras)
     fast, exact = (server.client.generate("d", quality=quality, **extras).images[0] for quality in ("fast", "exact"))
@@ -96,6 +106,7 @@ def test_low_quality_is_the_clients_fast(server):
 
 def test_a_listed_lora_by_its_name(server, loras):
     assert server.openai.models.retrieve("tiny").loras == ["ink", "damaged"]
+    server.client.generate("e", lora=(loras["ink"], 0.5))  # as `cache` does
     made = server.openai.images.generate(prompt="e", extra_body={"seed": 0, "lora": "ink", "lora_scale": 0.5})
     expected = server.client.generate("e", seed=0, lora=(loras["ink"], 0.5)).images[0]
     assert_same(opened(made.data[0].b64_json), expected, levels=1)
@@ -123,6 +134,7 @@ def test_a_failed_request_is_a_500_or_an_error_event_and_its_cause_is_only_logge
 
 
 def test_the_example(guarded, tmp_path):
+    cache(guarded, "a red circle")
     command = [sys.executable, ROOT / "examples/openai_client.py", tmp_path, "--base-url", f"{guarded.url}/v1"]
     subprocess.run(command, env=environment(guarded.folder, guarded.key), check=True)
     pictures = {path.stem: Image.open(path) for path in tmp_path.iterdir()}

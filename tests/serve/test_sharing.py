@@ -18,8 +18,10 @@ from tests.support import assert_idle, eventually, shared_memory_of
 
 def assert_nothing_held(server):
     assert_idle(server.client)
-    for pid in (server.process.pid, *server.descendants()):
-        eventually(lambda pid=pid: not shared_memory_of(pid))
+    stats = server.client.stats()
+    # The engine keeps the cancel flag's handle and its mapping, and the worker its mapping.
+    for pid, lasting in ((server.process.pid, 0), (stats["engine_pid"], 2), (stats["worker_pids"][0], 1)):
+        eventually(lambda pid=pid, lasting=lasting: len(shared_memory_of(pid)) == lasting)
 
 
 @pytest.mark.parametrize("stream", [False, True])

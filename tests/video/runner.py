@@ -1,5 +1,6 @@
 """A runner that records its work, and that a test can stop at a chosen chunk."""
 
+import contextlib
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -24,7 +25,8 @@ class GatedRunner(DiffusionModelRunner):
     def forward(self, states):
         if self.gate is not None and any(state.chunk_index == self.gate[0] for state in states):
             folder, self.gate = Path(self.gate[1]), None
-            (folder / "reached").touch()
+            with contextlib.suppress(FileNotFoundError):  # the gate has already opened
+                (folder / "reached").touch()
             while folder.exists():
                 time.sleep(0.01)
         self.log["forwards"].append([state.prompt for state in states])

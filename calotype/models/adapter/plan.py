@@ -26,7 +26,7 @@ OWN = ""
 
 _NATIVE_OPTIONS = (
     *("attention_backend", "compile", "load_format", "kv_cache_pages", "page_size"),
-    *("gpu_memory_utilization", "encoder_cache_mb", "max_loras", "max_model_len"),
+    *("gpu_memory_utilization", "encoder_cache_mb", "max_model_len"),
 )
 _SET_BY_THE_ENGINE = ("prompt", "generator", "seed", "return_dict", "output_type")
 _PIXELS_PER_TOKEN = 16 * 16
@@ -79,10 +79,6 @@ class AdapterPlanner(Planner):
             able.color_format = call.color_format
             able.dummy_run_num_frames = None if call.can_warm_up else 0
         return able
-
-    @property
-    def batches_requests(self) -> bool:
-        return self.config.request_batching
 
     def adopt_report(self, report: Mapping[str, Any]) -> None:
         self._report = msgspec.convert(report, Report)
