@@ -112,7 +112,13 @@ def _worker_environment(config: DiffusionConfig) -> dict[str, str]:
     threads = str(max(1, len(os.sched_getaffinity(0)) // config.world_size))
     defaults = {
         "OMP_NUM_THREADS": threads,
-        "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads are many times slower as soon as a core is contended
+        # Threads spin just long enough to bridge two operators. Longer is many times slower on a contended core.
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "GOMP_SPINCOUNT": "10000",
+        # One heap that keeps its pages: steps take no page faults, and the decoding thread reuses their memory.
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
         "TOKENIZERS_PARALLELISM": "false",
         "TRANSFORMERS_VERBOSITY": "error",
         "DIFFUSERS_VERBOSITY": "error",

@@ -156,7 +156,7 @@ class NativeFamily(Family, ABC):
         state.latents = state.encoded["latents"]
         state.scheduler = copy.deepcopy(self.solver)
         self.set_timesteps(state, state.scheduler)
-        state.timesteps = state.scheduler.timesteps
+        state.timesteps = list(state.scheduler.timesteps)  # read several times a step, which a list makes cheap
         state.step_index = state.step_in_chunk = state.sampling.step_index
         state.scheduler.set_begin_index(state.step_index)
 

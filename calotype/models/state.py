@@ -63,11 +63,10 @@ class DiffusionRequestState:
 
     @property
     def current_timestep(self) -> Tensor | None:
-        if self.timesteps is None or self.step_index >= self.total_steps:
+        timesteps = self.timesteps
+        if timesteps is None or self.step_index >= self.total_steps:
             return None
-        if not isinstance(self.timesteps, list) and not self.timesteps.ndim:
-            return self.timesteps
-        return self.timesteps[self.step_index]
+        return timesteps[self.step_index] if isinstance(timesteps, list) or timesteps.ndim else timesteps
 
     @property
     def time(self) -> float:
@@ -103,8 +102,9 @@ def clear_pipeline_stage_durations(pipeline: Any) -> None:
 
 def consume_pipeline_stage_durations(pipeline: Any) -> dict[str, float]:
     """The seconds that `pipeline` has recorded by stage since they were last taken, if it keeps any."""
-    durations = dict(getattr(pipeline, "stage_durations", {}))
-    clear_pipeline_stage_durations(pipeline)
+    durations = dict(getattr(pipeline, "stage_durations", ()))
+    if durations:
+        clear_pipeline_stage_durations(pipeline)
     return durations
 
 

@@ -129,7 +129,7 @@ class CycleExecutor:
             )
         state = runner.states[data.request_id]
         if (metadata := data.diffusion_kv_metadata) is not None:
-            runner.denoiser.install(metadata)
+            runner.denoiser.install(metadata, 1 + state.sampling.do_classifier_free_guidance)
             state.stored = {}
             extents: tuple[SequenceAllocation | ContextAllocation, ...] = (*metadata.sequences, *metadata.contexts)
             for position, extent in enumerate(extents):

@@ -21,6 +21,9 @@ from calotype.runner.skipping import BlockSkipper
 Predictions = dict[tuple[str, int], Tensor]
 """By request id and guidance branch, each [outputs, tokens, width]."""
 
+# A request has the same rows step after step. As the same objects they are checked once, and compare at once.
+_attention_row = functools.lru_cache(4096)(DiffusionPagedAttentionRow)
+
 
 class Denoiser:
     def __init__(
@@ -34,13 +37,14 @@ class Denoiser:
         self._step_activation = StepActivation(backend)
         self.activate: Activate = self._step_activation
 
-    def install(self, metadata: DiffusionKVMetadata) -> None:
-        """Mirror the part of an allocation that this rank's guidance group computes."""
+    def install(self, metadata: DiffusionKVMetadata, branches: int) -> None:
+        """Mirror the part of an allocation that this rank's guidance group computes, ordered by branch."""
         group = self._grid.guidance.rank
+        sequences = sorted(metadata.sequences, key=lambda sequence: sequence.sequence_id % branches)
         own = DiffusionKVMetadata(
             metadata.request_id,
             metadata.allocation_generation,
-            tuple(sequence for sequence in metadata.sequences if sequence.guidance_group == group),
+            tuple(sequence for sequence in sequences if sequence.guidance_group == group),
             tuple(context for context in metadata.contexts if context.guidance_group == group),
         )
         if own.sequences:
@@ -78,7 +82,7 @@ class Denoiser:
         firsts = [row for row in rows if row.output == 0 and row.target_len]
         parts = targets.split([_outputs(row.state) * row.target_len for row in firsts])
         return {
-            (row.state.request_id, row.branch): part.unflatten(0, (_outputs(row.state), -1))
+            (row.state.request_id, row.branch): part.view(-1, row.target_len, part.shape[-1])
             for row, part in zip(firsts, parts, strict=True)
         }
 
@@ -121,21 +125,23 @@ class Denoiser:
     def _rows(self, state: DiffusionRequestState) -> Iterator[Row]:
         """Ordered by branch, then output. Outputs share a prefix, which the first of them writes."""
         family, chunked, branches = self._family, bool(state.plan.chunks), 1 + state.do_true_cfg
-        for sequence in sorted(self._own[state.request_id].sequences, key=lambda s: s.sequence_id % branches):
-            owner, branch = divmod(sequence.sequence_id, branches)
+        request_id = state.request_id
+        for sequence in self._own[request_id].sequences:
+            number = sequence.sequence_id
+            owner, branch = divmod(number, branches)
             prefix_len, target_len = _lengths(state, sequence)
             context = family.context_id(state, branch)
-            row = functools.partial(
-                DiffusionPagedAttentionRow, state.request_id, sequence_id=sequence.sequence_id, read_context_id=context
-            )
-            start = state.stored[sequence.sequence_id]
+            start = state.stored[number]
             prefix = family.prefix_segments(state, branch, owner) if start < prefix_len else []
             if chunked and prefix:
-                yield Row(state, branch, owner, row(prefix_len, prefix_len), prefix, 0, writes_pages=True)
+                history = _attention_row(request_id, prefix_len, prefix_len, number, read_context_id=context)
+                yield Row(state, branch, owner, history, prefix, 0, writes_pages=True)
                 start, prefix = prefix_len, []
             for output in [owner] if chunked else range(_outputs(state)):
                 end, zero_keys = prefix_len + target_len, family.zero_keys(target_len)
-                attention = row(end - start, end, kv_start_pos=start, store=not chunked, num_zero_keys=zero_keys)
+                attention = _attention_row(
+                    request_id, end - start, end, number, None, start, context, not chunked, zero_keys
+                )
                 segments = prefix + family.step_segments(state, branch, output)
                 yield Row(state, branch, output, attention, segments, 0 if prefix else prefix_len, bool(prefix))
                 start, prefix = prefix_len, []

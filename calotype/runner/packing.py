@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from calotype.attention import DiffusionPagedAttentionAdapter, DiffusionPagedAttentionRow, FullAttentionSpans
-from calotype.lru import LRUCache
 from calotype.models.batch import PackedBatch, Segment, TokenLayout
 from calotype.models.layers import Transformer
 from calotype.models.state import DiffusionRequestState
@@ -28,10 +28,10 @@ class Row:
     segments: list[Segment]
     origin: int
     writes_pages: bool
+    target_len: int = field(init=False)
 
-    @property
-    def target_len(self) -> int:
-        return sum(len(segment.positions) for segment in self.segments if segment.target)
+    def __post_init__(self) -> None:
+        self.target_len = sum([segment.positions.shape[0] for segment in self.segments if segment.target])
 
 
 class PackedAttention:
@@ -85,7 +85,7 @@ class Packer:
 
     def __init__(self, group: Group, device: torch.device, *, one_form: bool) -> None:
         self._group, self._device, self._one_form = group, device, one_form
-        self._recent: LRUCache[Packing] = LRUCache(4)
+        self._recent: deque[tuple[object, Packing]] = deque(maxlen=4)  # comparing rows is cheaper than hashing them
 
     def forget(self) -> None:
         """Call when rows are installed or removed: an id may then stand for other tokens."""
@@ -96,12 +96,14 @@ class Packer:
     ) -> tuple[PackedBatch, Packing]:
         segments = [segment for row in rows for segment in row.segments]
         slot_of: dict[tuple[float, ...], int] = {}
-        slots = tuple(slot_of.setdefault(segment.time, len(slot_of)) for segment in segments)
-        key: Hashable = (tuple((row.attention, row.state.chunk_index) for row in rows), slots)
-        packing = self._recent.get(key, lambda: self._lay_out(rows, segments, slots, transformer))
+        slots = [slot_of.setdefault(segment.time, len(slot_of)) for segment in segments]
+        key = ([(row.attention, row.state.chunk_index) for row in rows], slots)
+        if (packing := next((known for other, known in self._recent if other == key), None)) is None:
+            packing = self._lay_out(rows, segments, slots, transformer)
+            self._recent.appendleft((key, packing))
         inputs = {}
         for stream, pieces in packing.pieces.items():
-            parts = [_features(segments[number])[start:stop] for number, start, stop in pieces]
+            parts = [_features(segments[number], start, stop) for number, start, stop in pieces]
             inputs[stream] = parts[0] if len(parts) == 1 else torch.cat(parts)
         times = torch.tensor(list(slot_of), dtype=torch.float32).to(self._device, non_blocking=True)
         attention = PackedAttention(adapter, packing.spans, self._group, packing.lengths)
@@ -153,9 +155,9 @@ class Packer:
         return Packing(layout, _spans(rows), pieces, lengths, target_lengths)
 
 
-def _features(segment: Segment) -> Tensor:
+def _features(segment: Segment, start: int, stop: int) -> Tensor:
     assert segment.features is not None, f"a {segment.stream} segment must be computed but was not encoded"
-    return segment.features
+    return segment.features if stop - start == segment.features.shape[0] else segment.features[start:stop]
 
 
 def _fresh_pieces(rows: Sequence[Row]) -> list[tuple[int, int, int]]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,23 +115,24 @@ class Stepper:
         """A failed forward fails its batch, unless memory was short: then halves run, and a lone request runs alone."""
         runner, fault = self._runner, None
         self.forwards += 1
-        with self._timed(states, "denoise"):
-            try:
-                predictions = runner.forward(states)
-            except CollectiveError:
-                raise
-            except Exception as error:
-                fault = Fault.of(error, "denoise", runner.rank)
-            try:
-                agreed = self._grid.agree_on_forward(fault)
-            except OutOfStepError:
-                assert fault is not None
-                blamed = [] if fault.out_of_memory and len(states) > 1 else [state.request_id for state in states]
-                raise ForwardFailedAloneError(fault.message, blamed) from None
-            if agreed is None:
-                guided = runner.denoiser.commit(states, predictions)
-                self._pace()
-                return dict(zip(states, guided, strict=True))
+        started = time.perf_counter()
+        try:
+            predictions = runner.forward(states)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            fault = Fault.of(error, "denoise", runner.rank)
+        try:
+            agreed = self._grid.agree_on_forward(fault)
+        except OutOfStepError:
+            assert fault is not None
+            blamed = [] if fault.out_of_memory and len(states) > 1 else [state.request_id for state in states]
+            raise ForwardFailedAloneError(fault.message, blamed) from None
+        if agreed is None:
+            guided = runner.denoiser.commit(states, predictions)
+            self._pace()
+            self._charge(states, "denoise", started)
+            return dict(zip(states, guided, strict=True))
         fault = Fault(*agreed)
         if fault.out_of_memory:
             devices.release_cached_memory(runner.device)
@@ -164,13 +163,12 @@ class Stepper:
             return []
         faults: dict[str, Fault] = {}
         for state in states:
-            attempt = functools.partial(self._attempt, work, state, stage)
-            fault = attempt()
+            fault = self._attempt(work, state, stage)
             if fault is not None and fault.out_of_memory and repeatable:
                 with self._background.paused():
                     self._runner.family.clear_caches()
                     devices.release_cached_memory(self._runner.device)
-                    fault = attempt()
+                    fault = self._attempt(work, state, stage)
             if fault is not None:
                 faults[state.request_id] = fault
         for others in reversed(self._grid.control.gather_values(faults)):
@@ -181,24 +179,22 @@ class Stepper:
         return [state for state in states if state.request_id not in faults]
 
     def _attempt(self, work: Callable[[State], None], state: State, stage: str) -> Fault | None:
+        started = time.perf_counter()
         try:
-            with self._timed([] if stage == "decode" else [state], stage):  # `decode` times itself, on either thread
-                work(state)
+            work(state)
         except CollectiveError:
             raise
         except Exception as error:
             return Fault.of(error, stage, self._runner.rank)
+        self._charge(() if stage == "decode" else (state,), stage, started)  # `decode` times itself, on either thread
         return None
 
     def fail(self, state: State, fault: Fault) -> None:
         self._runner.check_device()
         self.entries[state.request_id] = RunnerOutput(state.request_id, None, True, fault.output(state.sampling))
 
-    @contextlib.contextmanager
-    def _timed(self, states: Sequence[State], stage: str) -> Iterator[None]:
+    def _charge(self, states: Sequence[State], stage: str, started: float) -> None:
         """Charge a stage in full to each of `states`, with whatever finer stages the family recorded in it."""
-        started = time.perf_counter()
-        yield
         durations = consume_pipeline_stage_durations(self._runner.family)
         durations[stage] = time.perf_counter() - started
         for state in states:

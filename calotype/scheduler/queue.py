@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from calotype.scheduler.state import SchedulerRequestState
 
@@ -40,11 +40,15 @@ class RequestQueue:
         if count == 1:
             del self._members[lane], self._lane_of[key], self._lanes[lane]
 
-    def add(self, state: SchedulerRequestState, *, front: bool = False) -> None:
+    def rank_of(self, state: SchedulerRequestState, *, front: bool = False) -> tuple[int, ...]:
+        """Lower is better. The last item is the request's remaining work."""
         work = state.remaining_work
         merit = (0, 0) if self._fifo else (-state.req.priority, work)
-        state.rank = (not front, *merit, state.arrival, work)
-        self.work += work
+        return (not front, *merit, state.arrival, work)
+
+    def add(self, state: SchedulerRequestState, *, front: bool = False) -> None:
+        state.rank = self.rank_of(state, front=front)
+        self.work += state.rank[-1]
         bisect.insort(self._all, state, key=_rank)
         bisect.insort(self._lanes[state.lane], state, key=_rank)
 
@@ -55,5 +59,10 @@ class RequestQueue:
             self.work -= state.rank[-1]
             state.rank = ()
 
-    def best(self, count: int, lane: int | None = None) -> list[SchedulerRequestState]:
-        return (self._all if lane is None else self._lanes[lane])[:count]
+    def best(
+        self, count: int, lane: int | None = None, running: Sequence[SchedulerRequestState] = ()
+    ) -> list[SchedulerRequestState]:
+        """The first `count`, with those `running` in the places that they would have here."""
+        waiting = (self._all if lane is None else self._lanes[lane])[:count]
+        rivals = [state for state in running if lane in (None, state.lane)]
+        return sorted(waiting + rivals, key=lambda state: state.rank or self.rank_of(state))[:count]

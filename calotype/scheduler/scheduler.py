@@ -147,25 +147,25 @@ class BaseScheduler(RequestLedger):
 
     def _pick_batch(self, overdue: SchedulerRequestState | None) -> None:
         previous, self._batch = self._batch, []
-        for state in previous:
-            self._queue.add(state)
-        for leader in [overdue] if overdue is not None else self._queue.best(1):
-            self._fill_behind(leader)
+        for leader in [overdue] if overdue is not None else self._queue.best(1, running=previous):
+            self._fill_behind(leader, previous)
         for state in self._batch:
             self._queue.discard(state)
             state.status = Status.RUNNING
+        chosen = set(self._batch)
         for state in previous:
-            if state.rank:
+            if state not in chosen:
+                self._queue.add(state)
                 self._pass_over(state)
 
-    def _fill_behind(self, leader: SchedulerRequestState) -> None:
+    def _fill_behind(self, leader: SchedulerRequestState, running: list[SchedulerRequestState]) -> None:
         """Pack `leader` and whoever fits behind it. If it must wait for pages, so does everyone."""
         limit, budget = self.od_config.max_num_seqs, self.capacity.token_budget
         tokens, allocation = self._price(leader)
         if not self._admit(leader, allocation) and not self._evict_for(leader):
             return
         self._batch.append(leader)
-        for state in self._queue.best(self.od_config.max_resident_requests + limit, leader.lane):
+        for state in self._queue.best(self.od_config.max_resident_requests + limit, leader.lane, running):
             # Once a forward is efficient, nobody may more than double what those in it wait for.
             room = min(budget, 2 * max(tokens, self.capacity.efficient_tokens)) - tokens
             if len(self._batch) == limit or room <= 0:
@@ -201,8 +201,9 @@ class BaseScheduler(RequestLedger):
         """Take pages from the worst-placed holders until `leader` fits. What is in flight has to return first."""
         if self._in_flight:
             return False
-        idle = (state for state in self._residents if state.rank and not self.loads.is_loading(state.allocation))
-        for victim in sorted(idle, key=lambda state: state.rank, reverse=True):
+        unfinished = (state for state in self._residents if state.cycles_left and not state.is_finished())
+        idle = (state for state in unfinished if not self.loads.is_loading(state.allocation))
+        for victim in sorted(idle, key=lambda state: state.rank or self._queue.rank_of(state), reverse=True):
             self._evict(victim)
             if self._admit(leader, self._price(leader)[1]):
                 return True
