@@ -29,15 +29,21 @@ gpu-test: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
 	$(GPU_PYTHON) -m pytest -q -m gpu
 
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
-BENCH_PARTS := bench-qwen bench-klein bench-compiled bench-overhead bench-scheduling bench-matmul bench-parallel \
-	bench-quality
+BENCH_PARTS := bench-qwen bench-klein bench-compiled bench-traffic bench-poisson \
+	bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality
 BENCH := $(BIN)/python -m calotype bench --device cpu
 .PHONY: bench gpu-bench $(BENCH_PARTS)
 
 bench: $(BENCH_PARTS)
 
 bench-qwen: $(INSTALLED)
-	$(BENCH) bench:qwen-image-2.1 --output out/$@
+	$(BENCH) bench:qwen-image-2.1 --workload single --output out/$@
+
+bench-traffic: $(INSTALLED)
+	$(BENCH) bench:qwen-image-2.1 --workload small overtake edits --output out/$@
+
+bench-poisson: $(INSTALLED)
+	$(BENCH) bench:qwen-image-2.1 --workload poisson --requests 100 --output out/$@
 
 bench-klein: $(INSTALLED)
 	$(BENCH) bench:flux2-klein-kv --workload single --steps 4 --output out/$@

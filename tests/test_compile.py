@@ -29,7 +29,7 @@ KLEIN_CALLS = [
     ],
 )
 def test_compiled_blocks_serve_any_size_prompt_and_batch(family, calls, options, kinds_of_block, tmp_path):
-    model = checkpoint(family)
+    model = checkpoint(family, **{"mlp_ratio": 8} if family == QWEN else {})  # wide enough to go through oneDNN
     with calotype.Client(model, device="cpu", compile=True, diffusion_model_runner_cls=WATCHED, **options) as client:
         assert set(client.collective_rpc("compiled_graphs")) == {kinds_of_block}
         for call in calls:

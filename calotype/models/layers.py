@@ -15,6 +15,8 @@ from torch.nn import functional as F
 from calotype.kv import SEQUENCE_ROLE
 from calotype.models.batch import Attention, PackedBatch
 
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
 
 class ShardGroup(Protocol):
     """The ranks that share one copy of the weights."""
@@ -50,6 +52,15 @@ class LowRankUpdate:
     bias: Tensor | None = None
 
 
+@torch.library.custom_op("calotype::onednn_linear", mutates_args=())
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An operator of our own, because the compiler takes torch's only with constant weights."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+
+
 class Linear(nn.Module):
     """One or more of the checkpoint's linear layers, side by side. Made by `Weights`."""
 
@@ -65,9 +76,12 @@ class Linear(nn.Module):
         self.parts = tuple(parts)
         self.updates: Sequence[LowRankUpdate] = ()
         self._sum_over = sum_over
+        # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
+        outputs, inputs = weight.shape
+        self._suits_onednn = _HAS_ONEDNN and weight.dtype == torch.float32 and outputs >= max(1024, 2 * inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
+        y = (_onednn_linear if self._suits_onednn and x.is_cpu else F.linear)(x, self.weight, self.bias)
         for update in self.updates:
             low_rank = F.linear(F.linear(x, update.down), update.up, update.bias)
             y[..., update.offset : update.offset + len(update.up)].add_(low_rank, alpha=update.scale)

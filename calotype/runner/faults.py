@@ -12,6 +12,7 @@ from calotype.runner.device import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_CAUSE = 1000  # a compiler's errors run to pages, and the log has them whole
 _ADVICE = {
     "encode": "use fewer or smaller reference pictures",
     "denoise": "use a smaller size, fewer frames or outputs, a smaller kv_cache_pages, or sequence_parallel_size",
@@ -35,7 +36,11 @@ class Fault(NamedTuple):
             logger.error("%s failed", stage, exc_info=error)
         advice = f"; {_ADVICE[stage]}" if out_of_memory and stage in _ADVICE else ""
         what = "ran out of memory" if out_of_memory else "failed"
-        return cls("GenerationError", f"{stage} {what} on rank {rank} ({describe(error)}){advice}", out_of_memory)
+        return cls(
+            "GenerationError",
+            f"{stage} {what} on rank {rank} ({describe(error)[:_LONGEST_CAUSE]}){advice}",
+            out_of_memory,
+        )
 
     def output(self, sampling: DiffusionSamplingParams) -> DiffusionOutput:
         message = self.message

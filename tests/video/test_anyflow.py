@@ -152,7 +152,7 @@ def test_tiled_chunks_match_diffusers_tiling(client, model):
 
 
 def test_fast_quality_approximates_and_leaves_its_neighbour_exact(client, model):
-    call = FOX | {"num_inference_steps": 8}
+    call = FOX | {"sigmas": [1.0, 0.997, 0.5, 0.2]}  # random weights change much with time, so one step is tiny
     with stopped_at(client):
         fast, exact = client.submit(**call, quality="fast"), client.submit(**call)
     assert_close(exact.result().frames, expected(model, **call))

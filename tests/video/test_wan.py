@@ -118,7 +118,7 @@ def test_a_preview_is_the_first_frame_of_the_solvers_estimate(client, model):
 
 
 def test_fast_quality_approximates_and_leaves_its_neighbour_exact(client, model):
-    call = FOX | {"num_inference_steps": 30}
+    call = FOX | {"num_inference_steps": 150}  # random weights change much with time, so the steps must be small
     with stopped_at(client):
         fast, exact = client.submit(**call, quality="fast"), client.submit(**call)
     assert_close(exact.result().frames, expected(model, **call))
