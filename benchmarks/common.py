@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from calotype.bench.harness import turns
-from calotype.cli.bench import positive_integer
+from calotype.cli.options import positive_integer
 
 K = TypeVar("K")
 

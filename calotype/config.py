@@ -124,7 +124,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InvalidRequestEr
     names = sorted(known)
     words = set(re.findall(r"[^\W_]+", name))
     fuller = [other for other in names if words and words <= set(re.findall(r"[^\W_]+", other))]
-    near = sorted(fuller, key=len) or difflib.get_close_matches(name, names, n=1)
+    alike = [other for other in names if other.endswith("_" + name.rpartition("_")[2])]
+    near = sorted(fuller, key=len) or difflib.get_close_matches(name, names, n=1) or alike[: len(alike) == 1]
     hint = f"did you mean {near[0]!r}?" if near else f"the known ones are {', '.join(names)}"
     return InvalidRequestError(f"unknown {kind} {name!r}; {hint}")
 

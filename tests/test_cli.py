@@ -1,11 +1,14 @@
 """The `calotype` command, run as users run it."""
 
 import codecs
+import contextlib
 import functools
 import json
+import os
 import signal
 import subprocess
 import sys
+import termios
 
 import psutil
 import pytest
@@ -67,7 +70,8 @@ def test_an_edit_replaces_a_file_only_when_told_to(tmp_path):
         (["generate", "demo", "-f", "absent.txt"], 1, "cannot read absent.txt"),
         (["generate", "demo", "x", "-o", "out.xyz"], 1, ".xyz"),
         (["generate", "demo", "x", "--max-num-seqs", "0"], 1, "max_num_seqs must be a positive integer"),
-        (["generate", "demo", "x", "--steps", "many"], 2, "invalid int value"),
+        (["generate", "demo", "x", "--steps", "many"], 2, "'many' is not a positive integer"),
+        (["generate", "demo", "x", "-n", "0"], 2, "argument -n: '0' is not a positive integer"),
         (["paint"], 2, "invalid choice"),
         pytest.param(["generate", "demo", "x", "-q", "--height", "100"], 1, "96 and 128", marks=pytest.mark.full),
     ],
@@ -79,20 +83,23 @@ def test_an_error_is_one_line(arguments, status, message, tmp_path):
     assert last[0].startswith("calotype: error: ") and message in last[0]
 
 
-def test_ctrl_c_cleans_up(tmp_path):
+def test_a_terminal_shows_progress_and_ctrl_c_cleans_up(tmp_path):
     arguments = ["generate", "demo", PROMPT, "--steps", "1000", "--height", "512", "--width", "512"]
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits ignoring it
-    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=heed) as process:
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=terminal, preexec_fn=heed) as process:
+        os.close(terminal)
         seen = b""
-        while b"step " not in seen:
-            more = process.stderr.read1()
-            assert more, seen
-            seen += more
+        while b"/1000" not in seen:
+            seen += os.read(screen, 4096)
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
-        rest = process.stderr.read()
+        with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as rest:  # a closed terminal gives EIO
+            while more := rest.read(4096):
+                seen += more
     assert (process.returncode, len(children)) == (130, 2)
-    assert rest.endswith(b"calotype: interrupted\n") and b"Traceback" not in rest
+    assert seen.endswith(b"calotype: interrupted\r\n") and b"Traceback" not in seen
     eventually(lambda: all(is_gone(child.pid) for child in children))
     assert not list(tmp_path.iterdir())
 

@@ -170,3 +170,13 @@ def test_saved_pictures_carry_their_recipe(client, tmp_path, output_type):
         result.save(tmp_path / "fox.jpg", overwrite=False)
     with pytest.raises(calotype.InvalidRequestError, match=r"end the name in \.png"):
         result.save(tmp_path / "fox.mp4")
+
+
+def test_a_list_that_cannot_run_says_why(client):
+    with pytest.raises(calotype.InvalidRequestError, match=r"prompt\[1\]: prompt must not contain"):
+        client.generate(["a fox", "<|image_pad|>"], **SMALL)
+    with pytest.raises(calotype.InvalidRequestError, match="1025 prompts and max_queue_size is 1024"):
+        client.generate(["a fox"] * 1025, **SMALL)
+    with pytest.raises(calotype.InvalidRequestError, match="did you mean 'true_cfg_scale'"):
+        client.generate("a fox", guidance_scale=3)
+    assert_idle(client)

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import calotype
+from calotype.bench.stock import load_pipeline
 from calotype.config import DiffusionConfig
 from calotype.models.checkpoint import DEMO_FOLDER, Checkpoint
 from tests.support import assert_close, oracle
@@ -61,7 +62,7 @@ def test_it_edits(demo, field):
 def test_stock_diffusers_gives_the_same_picture(demo, prompt, image):
     defaults, _ = Checkpoint(DEMO_FOLDER).generation_defaults()
     result = demo.generate(prompt, image=image, seed=3, output_type="np")
-    assert_close(result.images, oracle(DEMO_FOLDER, prompt, image=image, seed=3, **defaults))
+    assert_close(result.images, oracle(load_pipeline(DEMO_FOLDER), prompt, image=image, seed=3, **defaults))
 
 
 def test_fast_quality_keeps_the_scene_and_leaves_its_neighbour_exact(demo):

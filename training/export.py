@@ -38,5 +38,8 @@ def save(out: Path, tokenizer: Any, text_encoder: Any, vae: Any, transformer: An
         transformer=transformer.half(),
     )
     checkpoints.save(pipeline, out)
+    # The files are float16 to be small. transformers would run in that, beside the float32 of the diffusers parts.
+    encoder = out / "text_encoder" / "config.json"
+    encoder.write_text(encoder.read_text("utf-8").replace('"float16"', '"float32"'), "utf-8")
     content = {"version": DEFAULTS_VERSION, "defaults": DEFAULTS, "known_words": [*SHAPES, *COLOURS]}
     (out / DEFAULTS_FILE).write_text(json.dumps(content, indent=2) + "\n", "utf-8")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import math
 from pathlib import Path
 
-from calotype.cli.options import add_engine_options, engine_options, phase_printer
+from calotype.cli.options import add_engine_options, engine_options, phase_printer, positive_integer, positive_number
 from calotype.errors import InvalidRequestError
 
 _WORKLOADS = {
@@ -52,18 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=positive_integer, metavar="N", help="default: 5 for single and video, 1 for poisson, else 3")
     add("--output", type=Path, metavar="DIR", help="write report.json and report.png here")
     add_engine_options(parser)
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return float(text)
 
 
 def run(parsed: argparse.Namespace) -> int:

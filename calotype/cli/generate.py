@@ -7,20 +7,22 @@ import asyncio
 import json
 import re
 import sys
+import textwrap
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import calotype
-from calotype.cli.options import add_engine_options, engine_options, phase_printer
+from calotype.cli.options import add_engine_options, engine_options, phase_printer, positive_integer
 from calotype.cli.paths import Destination, read_prompts
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_REQUEST_FLAGS: dict[str, tuple[tuple[str, ...], type, str]] = {
-    "num_outputs_per_prompt": (("-n",), int, "outputs per prompt; output i uses seed + i"),
+_REQUEST_FLAGS: dict[str, tuple[tuple[str, ...], Callable[[str], Any], str]] = {
+    "num_outputs_per_prompt": (("-n",), positive_integer, "outputs per prompt; output i uses seed + i"),
     "seed": (("--seed",), int, "default: random"),
-    "num_inference_steps": (("--steps", "--num-inference-steps"), int, "denoising steps"),
+    "num_inference_steps": (("--steps", "--num-inference-steps"), positive_integer, "denoising steps"),
     "height": (("--height",), int, "in pixels"),
     "width": (("--width",), int, "in pixels"),
     "num_frames": (("--num-frames",), int, "for video"),
@@ -33,6 +35,7 @@ _REQUEST_FLAGS: dict[str, tuple[tuple[str, ...], type, str]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [PROMPT ...] [options]"
     request = parser.add_argument_group("request", "What is left out takes the checkpoint's or the pipeline's default.")
     add_engine_options(parser)
     parser.add_argument("prompts", nargs="*", metavar="prompt", help="one or more prompts, which run together")
@@ -90,7 +93,7 @@ async def _generate(
         if info.known_words and not parsed.quiet and not all(_has_any(prompt, info.known_words) for prompt in prompts):
             print(f"calotype: this model knows only these words: {', '.join(info.known_words)}", file=sys.stderr)
         window = asyncio.Semaphore(min(info.config.max_queue_size, 4 * info.config.max_num_seqs))
-        failures: dict[str, list[int]] = {}
+        failures: dict[str, list[str]] = {}
 
         async def make(index: int, bar: tqdm[Any]) -> None:
             try:
@@ -101,13 +104,13 @@ async def _generate(
             except EngineDeadError:
                 raise
             except CalotypeError as error:
-                failures.setdefault(str(error), []).append(index + 1)
+                failures.setdefault(str(error), []).append(repr(textwrap.shorten(prompts[index], 40)))
 
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        with tqdm(total=1.0, bar_format=layout, disable=parsed.quiet, leave=False) as bar:
+        with tqdm(total=1.0, bar_format=layout, disable=parsed.quiet or not sys.stderr.isatty(), leave=False) as bar:
             await asyncio.gather(*(make(index, bar) for index in range(len(prompts))))
-    for message, numbers in failures.items():
-        which = "" if len(numbers) == len(prompts) else f"prompt {', '.join(map(str, numbers))}: "
+    for message, failed in failures.items():
+        which = "" if len(failed) == len(prompts) else f"for {', '.join(failed)}: "
         print(f"calotype: error: {which}{' '.join(message.split())}", file=sys.stderr)
     return 1 if failures else 0
 

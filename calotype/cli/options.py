@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -41,3 +42,18 @@ def phase_printer() -> Callable[[str], None]:
     """An `on_phase` that shows each phase of loading with the time so far."""
     started = time.monotonic()
     return lambda phase: print(f"[{time.monotonic() - started:5.1f} s] {phase}", file=sys.stderr)
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

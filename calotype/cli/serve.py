@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import logging
-import math
 import os
 import stat
 import tempfile
 from pathlib import Path
 
-from calotype.cli.options import add_engine_options, engine_options
+from calotype.cli.options import add_engine_options, engine_options, positive_number
 from calotype.errors import CalotypeError, InvalidRequestError
 from calotype.serve.options import HttpOptions
 
@@ -30,14 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     levels = ("debug", "info", "warning", "error")
     parser.add_argument("--log-level", choices=levels, default="info", help="default: info")
     parser.add_argument(
-        "--drain-seconds", type=_positive, default=600, metavar="N", help="how long SIGTERM waits (default: 600)"
+        "--drain-seconds", type=positive_number, default=600, metavar="N", help="how long SIGTERM waits (default: 600)"
     )
     http = parser.add_argument_group("HTTP", "OpenAI's images API, /health and /metrics; see docs/serving.md.")
     http.add_argument("--http", action="store_true", help="also serve HTTP; needs calotype[serve]")
     for name, (kind, meaning) in _PLAIN_HTTP_OPTIONS.items():
         http.add_argument(
             _flag(name),
-            type=_positive if kind is float else kind,
+            type=positive_number if kind is float else kind,
             metavar="TEXT" if kind is str else "N",
             help=f"{meaning} (default: {vars(HttpOptions)[name]})",
         )
@@ -50,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     import asyncio
 
+    from calotype.ipc.sockets import check_socket_path
     from calotype.serve.service import Service
 
     logging.basicConfig(format="%(asctime)s %(levelname)s server: %(message)s", force=True)
@@ -63,6 +63,7 @@ def run(parsed: argparse.Namespace) -> int:
         front = HttpServer(http_options)
     options = engine_options(parsed)
     options["socket_path"] = options.get("socket_path") or _private_folder() / "engine"
+    check_socket_path(Path(options["socket_path"]).absolute())  # before it is printed as this server's
 
     async def serve() -> int:
         service = Service(parsed.model, options)
@@ -115,12 +116,3 @@ def _private_folder() -> Path:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

@@ -7,7 +7,7 @@ import os
 from collections.abc import Generator, Sequence
 from typing import Any, Self, overload
 
-from calotype.client.base import BaseClient, OnPhase, Prompts
+from calotype.client.base import BaseClient, OnPhase, Prompts, naming_prompt
 from calotype.client.job import AsyncJob
 from calotype.client.result import Result
 from calotype.ipc.messages import Control
@@ -53,8 +53,9 @@ class AsyncClient(BaseClient):
         submits = await asyncio.to_thread(self._prepare, prompts, arguments, events=events)  # it decodes pictures
         jobs: list[AsyncJob] = []
         try:
-            for accepted in [self._send(submit, AsyncJob, jobs) for submit in submits]:
-                await asyncio.wrap_future(accepted)
+            for index, accepted in enumerate([self._send(submit, AsyncJob, jobs) for submit in submits]):
+                with naming_prompt(index, len(submits)):
+                    await asyncio.wrap_future(accepted)
         except BaseException:
             for job in jobs:
                 job.abort()

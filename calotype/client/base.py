@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -35,6 +36,17 @@ class ModelInfo:
     known_words: tuple[str, ...]
     config: DiffusionConfig
     default_steps: int | None
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Say which of several prompts was refused."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if count == 1:
+            raise
+        raise InvalidRequestError(f"the request for prompt[{index}]: {error}") from None
 
 
 class BaseClient:
@@ -76,6 +88,8 @@ class BaseClient:
         plain, inputs = split_arguments(arguments, self._connection.ready.result())
         if not events and plain.get("preview_every") is not None:
             raise InvalidRequestError("preview_every needs submit(), whose job has events")
+        if len(prompts) > (limit := self._connection.ready.result().config.max_queue_size):
+            raise InvalidRequestError(f"prompt lists {len(prompts)} prompts and max_queue_size is {limit}")
         negatives = plain.get("negative_prompt")
         if isinstance(negatives, list) and len(negatives) != len(prompts):
             raise InvalidRequestError(f"negative_prompt lists {len(negatives)} prompts and prompt lists {len(prompts)}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self, overload
 
-from calotype.client.base import BaseClient, OnPhase, Prompts
+from calotype.client.base import BaseClient, OnPhase, Prompts, naming_prompt
 from calotype.client.job import Job
 from calotype.client.result import Result
 from calotype.ipc.messages import Control
@@ -65,8 +65,9 @@ class Client(BaseClient):
         submits = self._prepare(prompts, arguments, events=events)
         jobs: list[Job] = []
         try:
-            for accepted in [self._send(submit, Job, jobs) for submit in submits]:
-                accepted.result()
+            for index, accepted in enumerate([self._send(submit, Job, jobs) for submit in submits]):
+                with naming_prompt(index, len(submits)):
+                    accepted.result()
         except BaseException:
             for job in jobs:
                 job.abort()

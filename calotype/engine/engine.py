@@ -356,7 +356,7 @@ class DiffusionEngine:
         try:
             logger.info("wrote %s", ", ".join(filter(None, self._call("_stop_profile").result())))
         except RuntimeError as error:
-            logger.warning("could not stop the profile: %s", error)
+            logger.warning("could not stop the profile: %s", str(error).splitlines()[0])
 
     def latents(self, request_id: str) -> TensorHandle | None:
         """A copy of a running request's current latents, if it has any."""

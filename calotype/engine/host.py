@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import os
 import signal
-import socket
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -25,7 +24,7 @@ from calotype.engine.session import Session
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, describe, error_name
 from calotype.ipc import messages, process
 from calotype.ipc.messages import Control, Failure, FromClient, Hello, Message, Phase, Reply, Shutdown, Welcome
-from calotype.ipc.sockets import MAX_SOCKET_PATH, bind_router
+from calotype.ipc.sockets import bind_router, check_socket_path
 
 logger = logging.getLogger(__name__)
 
@@ -108,15 +107,10 @@ class Host:
             self._announce(Failure("EngineDeadError", str(cause)))
 
     def _open_public_socket(self) -> None:
-        """ZeroMQ would silently replace whatever is at the path, even another engine's socket."""
         if self._config.socket_path is None:
             return
         path = Path(self._config.socket_path).absolute()
-        if len(os.fsencode(path)) > MAX_SOCKET_PATH:
-            raise InvalidRequestError(f"socket_path may have at most {MAX_SOCKET_PATH} bytes: {path}")
-        with socket.socket(socket.AF_UNIX) as probe:
-            if path.exists() and (not path.is_socket() or probe.connect_ex(str(path)) == 0):
-                raise InvalidRequestError(f"{path} is in use; choose another socket_path")
+        check_socket_path(path)
         mask = os.umask(0o077)  # connecting takes write permission, so only this user can
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

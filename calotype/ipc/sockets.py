@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -14,11 +15,22 @@ from typing import Generic, TypeVar
 
 import zmq
 
+from calotype.errors import InvalidRequestError
+
 MAX_SOCKET_PATH = 107
 _PREFIX = "calotype-run-"
 
 T = TypeVar("T")
 S = TypeVar("S", bound=zmq.Socket)
+
+
+def check_socket_path(path: Path) -> None:
+    """ZeroMQ would silently replace whatever is at the path, even another engine's socket."""
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        raise InvalidRequestError(f"socket_path may have at most {MAX_SOCKET_PATH} bytes: {path}")
+    with socket.socket(socket.AF_UNIX) as probe:
+        if path.exists() and (not path.is_socket() or probe.connect_ex(str(path)) == 0):
+            raise InvalidRequestError(f"{path} is in use; choose another socket_path")
 
 
 def bind_router(socket: S, path: str | Path) -> S:

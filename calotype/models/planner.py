@@ -68,7 +68,7 @@ class Call:
         pictures = []
         for handle in handles:
             if handle.kind != "picture" or handle.dtype != "uint8" or handle.shape[2:] not in ((3,), (4,)):
-                raise InvalidRequestError(f"{name} takes paths, bytes, PIL pictures or arrays of pixels")
+                raise InvalidRequestError(f"{name} takes paths, bytes, PIL pictures or numpy arrays of pixels")
             height, width, _ = handle.shape
             if not 0 < width * height <= self.config.max_input_pixels:
                 raise InvalidRequestError(

@@ -111,7 +111,7 @@ def test_a_failed_start_shows_in_health_and_in_the_exit_status(tmp_path):
 
 
 def test_a_socket_in_use_is_left_alone(server, tmp_path):
-    assert "is in use" in complaint(tmp_path, "--socket-path", server.address)
+    assert "is in use" in complaint(tmp_path, *HTTP, "--socket-path", server.address)
     calotype.Client.connect(server.address, timeout=PATIENCE).close()
 
 
