@@ -6,6 +6,7 @@ rounds and in none after them, so that the last worker has time to show a leak.
 
 from __future__ import annotations
 
+import gc
 import os
 import random
 import signal
@@ -25,8 +26,8 @@ from calotype.bench.report import table
 _TOLERANCE = 1e-3
 _PATIENCE = 300
 _CALLERS = 12
-# Allocators keep some freed memory, and a thread pool starts its threads as it needs them.
-_ALLOWED_GROWTH = {"descriptors": 0, "threads": 2, "resident MiB": 16}
+# Allocators keep some freed memory, and the thread that answered `stats` may not have ended yet.
+_ALLOWED_GROWTH = {"descriptors": 0, "threads": 1, "resident MiB": 16}
 _BAD = [{"height": 33}, {"seed": 2**70}, {"image": b"no picture"}, {"stepz": 2}, {"true_cfg_scale": float("nan")}]
 
 
@@ -88,6 +89,7 @@ class Soak:
 
     def measure(self) -> dict[str, dict[str, float]]:
         self.client.collective_rpc("ping")  # answered once the worker has let go of the last results
+        gc.collect()  # a refusal's traceback holds its request's inputs in a cycle
         time.sleep(0.5)
         stats = self.client.stats()
         pids = {"client": os.getpid(), "engine": stats["engine_pid"], "worker": stats["worker_pids"][0]}

@@ -24,7 +24,7 @@ class WatchedRunner(DiffusionModelRunner):
 
     def encode(self, state, inputs):
         self._enter("encode", [state])
-        encoded = super().encode(state, inputs)
+        encoded, self.quality = super().encode(state, inputs), state.sampling.quality
         self.log.append(["encode", state.prompt, sorted(encoded)])
         return encoded
 
@@ -74,6 +74,10 @@ class WatchedRunner(DiffusionModelRunner):
     def describe_state(self, request_id):
         names = ("do_true_cfg", "img_shapes", "txt_seq_lens", "negative_txt_seq_lens", "negative_prompt_embeds_mask")
         return {name: getattr(self.states[request_id], name) for name in names} if request_id in self.states else None
+
+    @collective
+    def last_quality(self):
+        return self.quality
 
     @collective
     def peek_log(self):

@@ -14,6 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import calotype
 from calotype import DiffusionRequestAbortedError, GenerationError, InvalidRequestError
+from calotype.config import DiffusionConfig
+from calotype.models.adapter.opening import open_pipelines
+from calotype.models.checkpoint import Checkpoint
+from calotype.models.loading import Loader
 from calotype.runner import DiffusionModelRunner, collective
 from tests import support
 from tests.support import SMALL, assert_all_match, assert_close, assert_matches, checkpoint, oracle, picture, stock
@@ -268,7 +272,7 @@ def test_requests_run_alone_unless_batching_is_asked_for(sdxl, tmp_path):
 def test_equal_arguments_share_a_call_and_others_do_not(sd3, tmp_path):
     changes = [
         {"prompt": "a", "negative_prompt": "x"},
-        {"prompt": "a longer prompt", "negative_prompt": "y", "guidance_scale": 7},
+        {"prompt": "a longer prompt", "negative_prompt": "y"},
         {"prompt": "b", "negative_prompt": "z", "clip_skip": 1},
         {"prompt": "c"},
     ]
@@ -414,3 +418,15 @@ def test_a_replica_serves_while_another_is_busy(tmp_path):
         (tmp_path / "gate").touch()
         held.result(60)
         assert sorted(client.collective_rpc("take_forwards")) == [2 + 3, 2 + 6]  # each warmed up for two steps
+
+
+def test_an_optional_component_is_not_loaded_a_second_time():
+    loaded = {}
+
+    class Recording(Loader):
+        def model(self, component, dtype=None):
+            return loaded.setdefault(component, super().model(component, dtype))
+
+    folder = Checkpoint(checkpoint("wan"))
+    loader = Recording(folder, DiffusionConfig("wan"), torch.device("cpu"), torch.float32, None, True, print)
+    assert open_pipelines(loader)[""].transformer is loaded["transformer"]

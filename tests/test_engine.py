@@ -246,11 +246,13 @@ def test_profile_writes_a_trace(engine, started, caplog):
 
 
 def test_a_workers_state_describes_its_request(engine):
-    asked = request("described", height=32, true_cfg_scale=2, negative_prompt="no", num_inference_steps=1000)
+    asked = request(
+        "described", "uncached", height=32, true_cfg_scale=2, negative_prompt="nor", num_inference_steps=1000
+    )
     stream = engine.async_add_req_and_stream_response(asked)
     state = eventually(lambda: engine.collective_rpc("describe_state", args=("described",))[0])
     (positive,), (negative,) = state.pop("txt_seq_lens"), state.pop("negative_txt_seq_lens")
-    assert positive - negative == len("a fox") - len("no")  # the test tokenizer has a token for each byte
+    assert positive - negative == len("uncached") - len("nor")  # the test tokenizer has a token for each byte
     assert state == {"do_true_cfg": True, "img_shapes": [[1, 2, 4]], "negative_prompt_embeds_mask": None}
     engine.abort("described")
     assert collect(stream)[-1].aborted

@@ -14,6 +14,7 @@ from diffusers import DiffusionPipeline
 from transformers.utils import is_torchvision_available
 
 from calotype.models.checkpoint import Checkpoint
+from calotype.models.loading import pipeline_class
 from calotype.models.weights import random_weight
 
 
@@ -33,7 +34,7 @@ def load_pipeline(path: str | Path, **kwargs: Any) -> DiffusionPipeline:
     index = json.loads((Path(path) / "model_index.json").read_text())
     if "Qwen3VLProcessor" in index.get("processor", ()) and not is_torchvision_available():
         kwargs["processor"] = ImageOnlyQwen3VLProcessor.from_pretrained(Path(path) / "processor")
-    return DiffusionPipeline.from_pretrained(path, **kwargs)
+    return pipeline_class(str(index["_class_name"])).from_pretrained(path, **kwargs)
 
 
 def random_transformer(checkpoint: Checkpoint, component: str, device: torch.device, dtype: torch.dtype) -> Any:

@@ -10,7 +10,7 @@ import os
 import signal
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from calotype.ipc.sockets import bind_router, check_socket_path
 logger = logging.getLogger(__name__)
 
 _FAREWELL_MILLISECONDS = 500
+_INTAKE_THREADS = 8
 _ROOM_FOR_HOUSEKEEPING = 1024  # bytes; a greeting, abort or release that was dropped would hang its client
 
 
@@ -51,6 +52,7 @@ class Host:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = loop.create_future()
+        loop.set_default_executor(_intake_threads())
         bind_router(self._socket, self._address)
         loop.add_reader(process.watch(self._owner_pid), self._stop)
         loop.add_signal_handler(signal.SIGTERM, lambda: self._spawn(self._drain_and_stop()))
@@ -186,6 +188,14 @@ class Host:
     async def _drain_and_stop(self) -> None:
         await self._drain()
         self._stop()
+
+
+def _intake_threads() -> ThreadPoolExecutor:
+    """All started at once, so that the process does not grow under load."""
+    pool, all_started = ThreadPoolExecutor(_INTAKE_THREADS, "intake"), threading.Barrier(_INTAKE_THREADS)
+    for _ in range(_INTAKE_THREADS):
+        pool.submit(all_started.wait)
+    return pool
 
 
 class _PhaseHandler(logging.Handler):

@@ -19,6 +19,12 @@ from calotype.models.weights import RandomWeights, Weights
 T = TypeVar("T")
 
 
+def pipeline_class(name: str) -> Any:
+    """Open pipelines through this. The base class reads an optional component from disk even when it is given one."""
+    diffusers = importlib.import_module("diffusers")
+    return getattr(diffusers, name, diffusers.DiffusionPipeline)
+
+
 @dataclass(frozen=True)
 class Loader:
     """Only a replica's leader loads encoders and the VAE. `announce` tells the user what is being loaded."""

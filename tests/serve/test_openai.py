@@ -94,14 +94,10 @@ def test_formats_backgrounds_and_urls(server):
     assert len(made(output_format="webp", output_compression=20)[1]) < len(lossless)
 
 
-def test_low_quality_is_the_clients_fast(server):
-    cache(server, "d")
-    extras = {"seed": 0, "num_inference_steps": 40}
-    made = server.openai.images.generate(prompt="d", quality="low", extra_body=extras)
-    fast, exact = (server.client.generate("d", quality=quality, **extras).images[0] for quality in ("fast", "exact"))
-    assert made.quality == "low"
-    assert_same(opened(made.data[0].b64_json), fast)
-    assert fast.tobytes() != exact.tobytes()
+@pytest.mark.parametrize(("asked", "reported", "used"), [("low", "low", "fast"), ("medium", "high", "exact")])
+def test_low_quality_is_the_clients_fast(server, asked, reported, used):
+    assert server.openai.images.generate(prompt="d", quality=asked).quality == reported
+    assert server.client.collective_rpc("last_quality") == [used]
 
 
 def test_a_listed_lora_by_its_name(server, loras):

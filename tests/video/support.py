@@ -48,7 +48,11 @@ def take_log(client):
 def assert_mix_matches(client, model, calls):
     """Queue all calls before any step has finished, and compare each with diffusers. Returns the largest batch."""
     take_log(client)
-    with stopped_at(client):
+    with stopped_at(client) as reached:
+        if client.info.config.step_execution is False:  # or the first call would already be running, alone
+            doorstop = client.submit(**calls[0])
+            reached()
+            doorstop.abort()
         jobs = [client.submit(**call) for call in calls]
     for job, call in zip(jobs, calls, strict=True):
         assert_close(media(job.result(300)), expected(model, **call))

@@ -226,4 +226,6 @@ def test_alone_and_in_a_mixed_batch(model, options):
     with start(model, **options) as client:
         job = client.submit(**FOX)
         assert_streams(job, chunks_of(job), expected(model, **FOX))
-        assert assert_mix_matches(client, model, ANYFLOW_MIX) > 1
+        # Whole requests share a cycle only if they have one schedule, and neither doubles the other's cost.
+        calls = [FOX, FOX | {"seed": 2, "width": 32}] if "step_execution" in options else ANYFLOW_MIX
+        assert assert_mix_matches(client, model, calls) > 1

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import calotype
-from tests import checkpoints
+from calotype.bench import components
 from tests.loras import make_lora
 from tests.support import assert_close, assert_idle, assert_matches, checkpoint, load_stock, oracle
 from tests.video.support import (
@@ -199,17 +199,17 @@ def test_alone_and_in_a_mixed_batch(family, options):
 @pytest.mark.full
 def test_the_5b_layout_with_the_second_expert_alone(tmp_path):
     """A timestep per token, 48 channels, and a residual VAE of stride 16."""
-    parts = checkpoints.wan_components(0)
-    mean, std = checkpoints.latent_statistics(48)
+    parts = components.wan_components(0)
+    mean, std = components.latent_statistics(48)
     shape = {"z_dim": 48, "in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16}
     vae = diffusers.AutoencoderKLWan(8, num_res_blocks=1, latents_mean=mean, latents_std=std, is_residual=True, **shape)
     expert = diffusers.WanTransformer3DModel(
-        **checkpoints.WAN_TRANSFORMER_SHAPE, in_channels=48, out_channels=48, cross_attn_norm=False
+        **components.WAN_TRANSFORMER_SHAPE, in_channels=48, out_channels=48, cross_attn_norm=False
     )
     diffusers.WanPipeline(
-        **parts | {"vae": checkpoints.randomize(vae, 0, "vae", checkpoints.VAE_GAINS)},
+        **parts | {"vae": components.randomize(vae, 0, "vae", components.VAE_GAINS)},
         scheduler=diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
-        transformer_2=checkpoints.randomize(expert, 0, "expert", checkpoints.WAN_GAINS),
+        transformer_2=components.randomize(expert, 0, "expert", components.WAN_GAINS),
         boundary_ratio=1.0,
         expand_timesteps=True,
     ).save_pretrained(tmp_path)

@@ -17,7 +17,7 @@ from torch import nn
 from calotype.errors import InvalidRequestError, describe
 from calotype.models.adapter.plan import OWN, Report
 from calotype.models.adapter.source import Signature, read_call
-from calotype.models.loading import Loader
+from calotype.models.loading import Loader, pipeline_class
 
 _SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img"}  # the first whose input is given serves the request
 
@@ -50,7 +50,7 @@ def _open(loader: Loader) -> Any:
             elif "video_processor" in inspect.signature(stock.__init__).parameters:
                 parts[name] = _without_video(stock).from_pretrained(checkpoint.path / name)
         loader.announce("loading the pipeline")
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        pipeline = pipeline_class(checkpoint.pipeline).from_pretrained(
             checkpoint.path,
             dtype=loader.dtype,
             use_safetensors=True,
