@@ -49,7 +49,7 @@ bench-klein: $(INSTALLED)
 	$(BENCH) bench:flux2-klein-kv --workload single --steps 4 --output out/$@
 
 bench-compiled: $(INSTALLED)
-	$(BENCH) bench:qwen-image-2.1 --workload single --compile --peer diffusers compiled --output out/$@
+	$(BENCH) bench:qwen-image-2.1 --workload single --repeats 9 --compile --peer compiled --output out/$@
 
 bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$*
