@@ -325,7 +325,8 @@ class DiffusionEngine:
         """`collective_rpc` for an event loop."""
         future = self._public_call(method, args, kwargs, unique_reply_rank)
         try:
-            values = await asyncio.wait_for(asyncio.wrap_future(future), timeout)
+            async with asyncio.timeout(timeout):
+                values = await asyncio.wrap_future(future)
         except TimeoutError:
             raise TimeoutError(f"{method} did not return within {timeout} s") from None
         finally:

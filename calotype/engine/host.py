@@ -179,7 +179,8 @@ class Host:
         while any(s.is_submitting for s in self._sessions.values()) or (self._engine and self._engine.num_unfinished):
             await asyncio.sleep(0.05)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(s.until_all_read() for s in self._sessions.values())), 5)
+            async with asyncio.timeout(5):
+                await asyncio.gather(*(session.until_all_read() for session in self._sessions.values()))
 
     async def _drain_and_reply(self, session: Session, call_id: int) -> None:
         await self._drain()

@@ -55,7 +55,8 @@ class Metrics(Collector):
         stats = None
         if self._service.state != "loading":
             with contextlib.suppress(CalotypeError, TimeoutError):
-                stats = await asyncio.wait_for(self._service.client.stats(), _STATS_SECONDS)
+                async with asyncio.timeout(_STATS_SECONDS):
+                    stats = await self._service.client.stats()
         self._stats = stats
         return generate_latest(self._registry)
 

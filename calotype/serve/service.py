@@ -38,8 +38,9 @@ class Service:
     async def current_state(self) -> State:
         """Any joined program may put the engine to sleep, so only the engine knows that."""
         with contextlib.suppress(CalotypeError, TimeoutError):
-            if self.state == "ready" and (await asyncio.wait_for(self.client.stats(), 1))["asleep"]:
-                return "asleep"
+            async with asyncio.timeout(1):  # `wait_for` can swallow the cancellation that a dropped connection sends
+                if self.state == "ready" and (await self.client.stats())["asleep"]:
+                    return "asleep"
         return self.state
 
     async def run(self, front: Front | None, drain_seconds: float) -> int:

@@ -40,12 +40,12 @@ def test_connections_dropped_before_their_work_starts_leave_nothing(server):
     start = len(server.log)
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"POST {GENERATIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{{".encode())
-    for index in range(12):
+    for index in range(60):  # a moment of less than a millisecond must not be missed
         with server.send(
             (GENERATIONS, EDITS)[index % 2], prompt="a", num_inference_steps=ENDLESS, stream=index % 3 == 0
         ):
-            time.sleep(index / 1000)
-    eventually(lambda: server.log[start:].count("gave 499") == 13, PATIENCE)
+            time.sleep(index / 5000)
+    eventually(lambda: server.log[start:].count("gave 499") == 61, PATIENCE)
     assert server.openai.images.generate(prompt="a").data
     assert_nothing_held(server)
     assert "Traceback" not in server.log[start:]
