@@ -21,18 +21,14 @@ Activate = Callable[[Rows], AbstractContextManager[DiffusionPagedAttentionAdapte
 
 
 class StepActivation:
-    """For step mode: the prepared batch is kept for as long as the rows stay the same."""
+    """For step mode: the prepared batch is kept for as long as it is valid and the rows stay the same."""
 
     def __init__(self, backend: DiffusionKVModelRunnerBackend) -> None:
         self._adapter = backend.get_paged_attention_adapter()
         self._batch: PreparedDiffusionPagedAttentionBatch | None = None
 
-    def forget(self) -> None:
-        """Call when rows are installed or removed, which makes the batch stale."""
-        self._batch = None
-
     def __call__(self, rows: Rows) -> AbstractContextManager[DiffusionPagedAttentionAdapter]:
-        if self._batch is None or self._batch.rows != rows:
+        if self._batch is None or not self._adapter.is_valid(self._batch) or self._batch.rows != rows:
             self._batch = self._adapter.prepare_batch(rows)
         return self._adapter.activate(self._batch)
 

@@ -61,7 +61,6 @@ class Denoiser:
 
     def forget_batches(self) -> None:
         self._packer.forget()
-        self._step_activation.forget()
         self.activate = self._step_activation
 
     def predict(self, states: Sequence[DiffusionRequestState]) -> Predictions:
