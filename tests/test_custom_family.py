@@ -1,4 +1,4 @@
-"""The example family, which lives outside the package, against diffusers' DiT."""
+"""The example family, which lives outside the package, as it is and as it was released, against diffusers' DiT."""
 
 import subprocess
 import sys
@@ -15,6 +15,7 @@ from calotype.bench.components import IMAGE_VAE_SHAPE, VAE_GAINS, randomize
 from tests.support import assert_close
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+RELEASED_EXAMPLES = Path(__file__).parent / "released" / "v0_1_0"
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +40,10 @@ def reference(pipeline, label, seed, **arguments):
 
 
 @pytest.mark.parametrize("layout", [{}, pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.full)], ids=str)
-def test_the_example_family_matches_diffusers(dit, layout, monkeypatch):
+@pytest.mark.parametrize("examples", [EXAMPLES, RELEASED_EXAMPLES], ids=lambda path: path.name)
+def test_the_example_family_matches_diffusers(dit, examples, layout, monkeypatch):
     pipeline, folder = dit
-    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.syspath_prepend(examples)
     calls = [("goldfish", 1, {"num_inference_steps": 20}), ("white shark", 2, {"guidance_scale": 1.0})]
     with calotype.Client(folder, device="cpu", family="custom_family.DiTPlanner", **layout) as client:
         jobs = [client.submit(name, seed=label, output_type="np", **arguments) for name, label, arguments in calls]
