@@ -16,7 +16,7 @@ from calotype.errors import InvalidRequestError
 
 CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "attention_backend": ("auto", "triton", "torch"),
+    "attention_backend": ("auto", "triton", "torch", "cudnn", "triton-tma"),
     "scheduling_policy": ("shortest", "fifo"),
     "load_format": ("safetensors", "random"),
 }

@@ -54,14 +54,12 @@ def test_unusual_prompts(client, qwen, prompt):
 @pytest.mark.parametrize(
     ("backend", "shape"),
     [
-        pytest.param(
-            backend, shape, marks=[] if (backend, index) in (("triton", 0), ("torch", 2)) else pytest.mark.full
-        )
-        for backend in ("torch", "triton")
+        pytest.param(backend, shape, marks=[] if (backend, index) in (("cudnn", 0), ("torch", 2)) else pytest.mark.full)
+        for backend in ("torch", "triton", "cudnn")
         for index, shape in enumerate(SHAPES)
     ],
 )
-def test_other_dimensions_on_both_backends(backend, shape):
+def test_other_dimensions_on_each_backend(backend, shape):
     model = checkpoint(**SHAPES[shape])
     cases = ("plain", "guided, wide", "edit", "guided edit of three")
     calls = [CALLS[case] | {"prompt": case, "seed": 3, "num_inference_steps": 2} for case in cases]

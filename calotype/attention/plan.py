@@ -100,7 +100,9 @@ def slots_of(blocks: Sequence[int], positions: np.ndarray, block_size: int) -> n
     return np.asarray(blocks, np.int64)[positions // block_size] * block_size + positions % block_size
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
+def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """`array` on `device`. Copying from pinned memory lets the host run on while the device is still busy."""
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    if tensor.device.type == device.type:
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

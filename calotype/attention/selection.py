@@ -2,72 +2,50 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
+import functools
 
 import torch
-from torch import Tensor
 
-from calotype.attention.interface import AttentionBackend, Writes
-from calotype.attention.plan import AttentionMetadata, RowKeys, Segment
+from calotype.attention import tuning
+from calotype.attention.interface import AttentionBackend
+from calotype.attention.samples import AttentionShape
+from calotype.attention.tiles import TMA_HEAD_SIZES
 from calotype.attention.torch_backend import TorchBackend
-from calotype.errors import InvalidRequestError, describe
-
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+from calotype.config import CHOICES
+from calotype.errors import InvalidRequestError
 
 
 def select_backend(name: str, device: torch.device | str, dtype: torch.dtype, head_size: int) -> AttentionBackend:
-    """The backend called `name`. "auto" is torch on a CPU and, on a GPU, Triton if it agrees with torch there."""
+    """The backend called `name`. "auto" is torch on a CPU and, on a GPU, the one that measures fastest there."""
+    if name not in CHOICES["attention_backend"]:
+        known = ", ".join(CHOICES["attention_backend"])
+        raise InvalidRequestError(f"attention_backend must be one of {known}, not {name!r}")
     target = torch.device(device)
-
-    def load_triton() -> AttentionBackend:
-        # Triton reads TRITON_INTERPRET when it is imported, and a CPU worker that uses torch never needs it.
-        from calotype.attention.triton_backend import TritonBackend
-
-        return TritonBackend(target, head_size)
-
-    if name == "triton":
-        return load_triton()
     if name == "auto" and target.type == "cuda":
-        return checked_or_torch(load_triton, target, dtype, head_size)
-    if name in ("auto", "torch"):
+        backend, _ = fastest_backend(AttentionShape(heads=32, head_size=head_size, dtype=dtype), target)
+        return backend
+    return _build("torch" if name == "auto" else name, target, head_size)
+
+
+def fastest_backend(shape: AttentionShape, device: torch.device) -> tuple[AttentionBackend, dict[str, float]]:
+    """The backend that "auto" takes on a GPU, and the milliseconds of each candidate.
+
+    torch comes last: cuDNN plans anew for each length of the keys that it gathers, which no timing of one shows.
+    """
+    names = ["cudnn", "triton", "triton-tma", "torch"]
+    has_tma = torch.cuda.get_device_capability(device) >= (9, 0)
+    if not has_tma or shape.head_size not in TMA_HEAD_SIZES:
+        names.remove("triton-tma")
+    candidates = {name: functools.partial(_build, name, device, shape.head_size) for name in names}
+    return tuning.fastest(candidates, shape, device)
+
+
+def _build(name: str, device: torch.device, head_size: int) -> AttentionBackend:
+    if name == "torch":
         return TorchBackend()
-    raise InvalidRequestError(f"attention_backend must be one of auto, triton, torch, not {name!r}")
+    # Triton reads TRITON_INTERPRET when it is imported, and a CPU worker that uses torch never needs it.
+    from calotype.attention.cudnn_backend import CudnnBackend
+    from calotype.attention.triton_backend import TritonBackend
 
-
-def checked_or_torch(
-    load: Callable[[], AttentionBackend], device: torch.device, dtype: torch.dtype, head_size: int
-) -> AttentionBackend:
-    """The backend that `load` returns if it agrees with torch on a sample batch; otherwise torch, with a warning."""
-    reference = TorchBackend()
-    expected = _attend_sample(reference, device, dtype, head_size)
-    try:
-        candidate = load()
-        error = (_attend_sample(candidate, device, dtype, head_size) - expected).abs().max().item()
-    except Exception as failure:  # a missing compiler or an unknown GPU fails in many ways
-        problem = f"failed ({describe(failure)})"
-    else:
-        if error <= _TOLERANCE[dtype]:
-            return candidate
-        problem = f"differs from torch by {error:.3g}"
-    warnings.warn(f"Triton attention {problem}; using the torch backend", RuntimeWarning, stacklevel=2)
-    return reference
-
-
-def _attend_sample(backend: AttentionBackend, device: torch.device, dtype: torch.dtype, head_size: int) -> Tensor:
-    """One row stores a prefix under a piecewise mask and another reads it, which enters every loop of the kernel."""
-    page, prefix, target, blocks = 64, 300, 150, (4, 1, 5, 0, 3)
-    rows = (RowKeys(0, prefix, 0, 0, 0, blocks), RowKeys(prefix, target, prefix, prefix, 3, blocks))
-    segments = (
-        (Segment(0, 20, 20, True), Segment(20, 170, 170, False), Segment(170, prefix, prefix, True)),
-        (Segment(0, target, target, False),),
-    )
-    table = torch.tensor([blocks, blocks], dtype=torch.int32, device=device)
-    tokens = torch.arange(prefix, device=device)
-    writes = Writes(tokens, table[0].long()[tokens // page] * page + tokens % page)
-    noise = torch.randn(prefix + target, 8, head_size, generator=torch.Generator().manual_seed(0), device="cpu")
-    query, key, value = noise.to(device, dtype).split((4, 2, 2), dim=1)
-    cache = torch.full((6, page, 2, 2, head_size), torch.nan, dtype=dtype, device=device)
-    impl = backend.create_impl(head_size**-0.5)
-    impl.store(key, value, cache, writes)
-    return impl.attend(query, key, value, cache, AttentionMetadata(rows, segments, table)).float()
+    triton = TritonBackend(device, head_size, tma=name == "triton-tma")
+    return CudnnBackend(triton) if name == "cudnn" else triton

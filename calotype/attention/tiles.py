@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 MAX_HEAD_SIZE = 256
+TMA_HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
 class Tiles(NamedTuple):

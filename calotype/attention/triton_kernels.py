@@ -11,6 +11,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # The interpreter's bfloat16 product is garbage and its float16 product slow, so there the operands are widened.
 _WIDEN = tl.constexpr(INTERPRETED)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -25,6 +26,14 @@ def _load(pointers, is_real, HEAD_SIZE: tl.constexpr):
         tile = tl.load(pointers, is_real[:, None], other=0.0)
     else:
         tile = tl.load(pointers)
+    if _WIDEN:
+        tile = tile.to(tl.float32)
+    return tile
+
+
+@triton.jit
+def _load_by_tma(tiles, token, column):
+    tile = tiles.load([token.to(tl.int32), column.to(tl.int32)])
     if _WIDEN:
         tile = tile.to(tl.float32)
     return tile
@@ -50,10 +59,16 @@ def _pages_of_tile(blocks, start, end, PAGE: tl.constexpr, KEYS: tl.constexpr):
     return tl.load(blocks + positions // PAGE, positions < end, other=0)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(
+    do_not_specialize=[
+        "table_stride", "partial_token", "lse_length", "lse_row_stride", "lse_head_stride", "lse_query_stride",
+    ]
+)  # fmt: skip
 def paged_attention(
     output, query, key, value, cache, block_table, work, limits, scale, table_stride,
     query_stride, query_head_stride, key_stride, key_head_stride, value_stride, value_head_stride, slot_stride,
+    key_tiles, value_tiles, cache_tiles,
+    partial, lse, partial_token, lse_length, lse_row_stride, lse_head_stride, lse_query_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -61,6 +76,9 @@ def paged_attention(
 
     Every query sees all the row's stored keys, and as many of its fresh keys as `limits` gives for that token.
     Each part has a loop without masks over its whole tiles, then a masked loop over the rest.
+
+    The `*_tiles` are TMA descriptors, or None for ordinary loads. `partial` and `lse` are None, or the result of
+    attending over other keys, from which the softmax goes on.
     """
     line = work + tl.program_id(0) * 8
     blocks = block_table + tl.load(line) * table_stride
@@ -76,12 +94,25 @@ def paged_attention(
     kv_head = head // (HEADS // KV_HEADS)
     lanes, columns, dims = tl.arange(0, QUERIES), tl.arange(0, KEYS), tl.arange(0, PADDED_SIZE)[None, :]
     query += (row_token + first_query) * query_stride + head * query_head_stride
-    queries = _load(query + lanes[:, None] * query_stride + dims, first_query + lanes <= last_query, HEAD_SIZE)
+    is_real_query = first_query + lanes <= last_query
+    queries = _load(query + lanes[:, None] * query_stride + dims, is_real_query, HEAD_SIZE)
+    output_offsets = lanes[:, None] * (HEADS * HEAD_SIZE) + dims
 
     # Zero keys score 0 and add nothing to the result, so they are only the softmax's starting state.
     result = tl.full([QUERIES, PADDED_SIZE], 0.0, tl.float32)
     total = tl.full([QUERIES], 0.0, tl.float32) + num_zero_keys
     peak = tl.where(total > 0, 0.0, float("-inf"))
+    if partial is not None:
+        # The other keys act as a single one, whose score is their log-sum-exp and whose value is their result.
+        token = row_token + first_query - partial_token
+        lse += token // lse_length * lse_row_stride + head * lse_head_stride
+        score = tl.load(lse + (token % lse_length + lanes) * lse_query_stride, is_real_query, other=0.0) * _LOG2_E
+        new_peak = tl.maximum(peak, score)
+        weight = tl.exp2(score - new_peak)
+        partial += (token * HEADS + head) * HEAD_SIZE
+        result = _load(partial + output_offsets, is_real_query, HEAD_SIZE).to(tl.float32) * weight[:, None]
+        total = total * tl.exp2(peak - new_peak) + weight
+        peak = new_peak
 
     cache += kv_head * HEAD_SIZE
     whole = fresh_position // KEYS * KEYS
@@ -89,13 +120,17 @@ def paged_attention(
     pages = _pages_of_tile(blocks, 0, whole, PAGE, KEYS)
     for start in range(0, whole, KEYS):
         if PAGE % KEYS == 0:
-            stored = cache + (pages.to(tl.int64) * PAGE + start % PAGE) * slot_stride
-            stored += columns[:, None] * slot_stride + dims
+            slot = pages.to(tl.int64) * PAGE + start % PAGE
+            stored = cache + slot * slot_stride + (columns[:, None] * slot_stride + dims)
         else:
             stored = cache + (pages.to(tl.int64) * PAGE + (start + columns) % PAGE)[:, None] * slot_stride + dims
         pages = _pages_of_tile(blocks, start + KEYS, whole, PAGE, KEYS)
-        keys = _load(stored, None, HEAD_SIZE)
-        values = _load(stored + KV_HEADS * HEAD_SIZE, None, HEAD_SIZE)
+        if cache_tiles is not None:
+            keys = _load_by_tma(cache_tiles, slot, kv_head * HEAD_SIZE)
+            values = _load_by_tma(cache_tiles, slot, (KV_HEADS + kv_head) * HEAD_SIZE)
+        else:
+            keys = _load(stored, None, HEAD_SIZE)
+            values = _load(stored + KV_HEADS * HEAD_SIZE, None, HEAD_SIZE)
         result, total, peak = _accumulate(result, total, peak, queries, keys, values, None, scale)
     for start in tl.range(whole, num_stored, KEYS, num_stages=1):
         is_real = start + columns < num_stored
@@ -106,7 +141,7 @@ def paged_attention(
         values = _load(stored + KV_HEADS * HEAD_SIZE, is_real, HEAD_SIZE)
         result, total, peak = _accumulate(result, total, peak, queries, keys, values, is_real[None, :], scale)
 
-    # Limits never fall along a row: the first query's bounds the unmasked keys, the last one's all that is read.
+    # Limits never fall along a line: the first query's bounds the unmasked keys, the last one's all that is read.
     limits += row_token
     whole = tl.load(limits + first_query) // KEYS * KEYS
     end = tl.load(limits + last_query)
@@ -114,8 +149,12 @@ def paged_attention(
     value += kv_head * value_head_stride
     key_offsets, value_offsets = columns[:, None] * key_stride + dims, columns[:, None] * value_stride + dims
     for start in range(0, whole, KEYS):
-        keys = _load(key + (row_token + start) * key_stride + key_offsets, None, HEAD_SIZE)
-        values = _load(value + (row_token + start) * value_stride + value_offsets, None, HEAD_SIZE)
+        if key_tiles is not None:
+            keys = _load_by_tma(key_tiles, row_token + start, kv_head * HEAD_SIZE)
+            values = _load_by_tma(value_tiles, row_token + start, kv_head * HEAD_SIZE)
+        else:
+            keys = _load(key + (row_token + start) * key_stride + key_offsets, None, HEAD_SIZE)
+            values = _load(value + (row_token + start) * value_stride + value_offsets, None, HEAD_SIZE)
         result, total, peak = _accumulate(result, total, peak, queries, keys, values, None, scale)
     own_limits = tl.load(limits + tl.minimum(first_query + lanes, last_query))
     for start in tl.range(whole, end, KEYS, num_stages=1):
@@ -126,8 +165,7 @@ def paged_attention(
         result, total, peak = _accumulate(result, total, peak, queries, keys, values, visible, scale)
 
     output += ((row_token + first_query) * HEADS + head) * HEAD_SIZE
-    is_real_output = (first_query + lanes <= last_query)[:, None] & (dims < HEAD_SIZE)
-    tl.store(output + lanes[:, None] * (HEADS * HEAD_SIZE) + dims, result / total[:, None], is_real_output)
+    tl.store(output + output_offsets, result / total[:, None], is_real_query[:, None] & (dims < HEAD_SIZE))
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -3,6 +3,9 @@
 # Triton reads parameter annotations as kernel types, so tensors and plain integers carry none.
 # mypy: allow-untyped-defs
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,8 +27,8 @@ def _tile(num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 
 @triton.jit
-def _slots(index, rows, num_rows):
-    return rows * 0 if index is None else tl.load(index + rows, rows < num_rows, other=0)
+def _slots(index, index_stride, rows, num_rows):
+    return tl.load(index + rows * index_stride, rows < num_rows, other=0)
 
 
 @triton.jit
@@ -33,13 +36,13 @@ def _read(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["index"])
+@triton.jit(do_not_specialize=["num_rows", "index_stride"], do_not_specialize_on_alignment=["index"])
 def _norm_modulate(
-    output, x, scale, shift, index, eps, num_rows, x_stride, scale_stride, shift_stride,
+    output, x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
-    slots = _slots(index, rows, num_rows)
+    slots = _slots(index, index_stride, rows, num_rows)
     values = _read(x + rows * x_stride + columns, mask)
     centred = tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
@@ -49,13 +52,13 @@ def _norm_modulate(
     tl.store(output + rows * WIDTH + columns, result, mask)
 
 
-@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["index"])
+@triton.jit(do_not_specialize=["num_rows", "index_stride"], do_not_specialize_on_alignment=["index"])
 def _gated_residual(
-    output, x, update, gate, index, num_rows, x_stride, update_stride, gate_stride,
+    output, x, update, gate, index, index_stride, num_rows, x_stride, update_stride, gate_stride,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
-    gates = _read(gate + _slots(index, rows, num_rows) * gate_stride + columns, mask)
+    gates = _read(gate + _slots(index, index_stride, rows, num_rows) * gate_stride + columns, mask)
     result = _read(x + rows * x_stride + columns, mask) + gates * _read(update + rows * update_stride + columns, mask)
     tl.store(output + rows * WIDTH + columns, result, mask)
 
@@ -88,9 +91,10 @@ def _norm_rope(
 
 def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
     output, x, scale = x.new_empty(x.shape), with_dense_last_dim(x), with_dense_last_dim(scale)
-    shift, index = _dense_or_none(shift), _dense_or_none(index)
+    shift = _dense_or_none(shift)
+    slots = _index_and_stride(index, x.device)
     strides = (x.stride(0), scale.stride(0), 0 if shift is None else shift.stride(0))
-    _launch(_norm_modulate, output, x, scale, shift, index, eps, x.shape[0], *strides, whole_rows=True)
+    _launch(_norm_modulate, output, x, scale, shift, *slots, eps, x.shape[0], *strides, whole_rows=True)
     return output
 
 
@@ -98,7 +102,8 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None
     output = x.new_empty(x.shape)
     x, update, gate = map(with_dense_last_dim, (x, update, gate))
     strides = (x.stride(0), update.stride(0), gate.stride(0))
-    _launch(_gated_residual, output, x, update, gate, _dense_or_none(index), x.shape[0], *strides, whole_rows=False)
+    slots = _index_and_stride(index, x.device)
+    _launch(_gated_residual, output, x, update, gate, *slots, x.shape[0], *strides, whole_rows=False)
     return output
 
 
@@ -114,6 +119,16 @@ def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Ten
     sizes = (tokens * heads, x.stride(0), x.stride(1), rope.stride(0), heads)
     _launch(_norm_rope, output, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)
     return output
+
+
+def _index_and_stride(index: Tensor | None, device: torch.device) -> tuple[Tensor, int]:
+    """One slot and many share a kernel, so that the first mixed batch finds it compiled."""
+    return (_slot_zero(device), 0) if index is None else (index, index.stride(0))
+
+
+@functools.cache
+def _slot_zero(device: torch.device) -> Tensor:
+    return torch.zeros(1, dtype=torch.int64, device=device)
 
 
 def _dense_or_none(tensor: Tensor | None) -> Tensor | None:

@@ -14,7 +14,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from calotype.attention import ops, select_backend
+from calotype.attention import FullAttentionSpans, ops, select_backend
+from calotype.attention.cudnn_backend import CudnnBackend
 from calotype.attention.tiles import tiles_for
 from calotype.attention.triton_backend import TritonBackend
 from calotype.errors import InvalidRequestError
@@ -68,19 +69,23 @@ def inspect(kernel):
     return Binary(registers, stack, kernel.metadata.shared)
 
 
-def launch_attention(architecture, dtype, head_size, page=64, lengths=((100, 300),), heads=32):
+def launch_attention(architecture, dtype, head_size, page=64, lengths=((100, 300),), heads=32, name="triton"):
     """A first forward for each (prefix, target), on views of a fused projection. Returns the kernels launched."""
     tiles = tiles_for(architecture, getattr(torch, dtype), head_size)
     layers = three_layers(heads=heads, kv_heads=heads, head_size=head_size, dtype=dtype, block_size=page)
-    backend = ready_backend(layers, 16, attn_backend=TritonBackend(torch.device("cuda"), head_size, tiles))
+    triton_backend = TritonBackend(torch.device("cuda"), head_size, tiles, tma=name == "triton-tma")
+    backend = ready_backend(
+        layers, 16, attn_backend=CudnnBackend(triton_backend) if name == "cudnn" else triton_backend
+    )
     adapter = backend.get_paged_attention_adapter()
     with compiling_for(architecture) as kernels:
         for prefix, target in lengths:
             pages = range(-(-prefix // page))
             backend.install_diffusion_kv_metadata(allocation(sequences=(sequence(0, prefix, pages),)))
-            fused = torch.empty(prefix + target, 3, heads, head_size, dtype=getattr(torch, dtype))
+            fused = torch.zeros(prefix + target, 3, heads, head_size, dtype=getattr(torch, dtype))
             with adapter.activate(adapter.prepare_batch([row(prefix + target, prefix + target)])):
-                adapter.attend("full", *fused.unbind(1))
+                spans = FullAttentionSpans([[(0, prefix), (prefix, prefix + target)]])
+                adapter.attend("full", *fused.unbind(1), spans)
             backend.remove_diffusion_kv_requests(["a"])
     return kernels
 
@@ -102,6 +107,20 @@ def architectures():
     assert "tf32" not in launch_attention(90, "float32", 64)[-1].asm["ptx"]
 
 
+def other_forms(architecture):
+    """The kernel that continues from SDPA, and the one that loads by TMA."""
+    for name in ("cudnn", "triton-tma"):
+        kernels = launch_attention(architecture, "bfloat16", 128, lengths=((1, 2), (128, 256), (50, 101)), name=name)
+        assert [kernel.name for kernel in kernels] == ["store_kv", "paged_attention"] * 3
+        assert len({kernel.hash for kernel in kernels}) == 2, "a new length compiled a new kernel"
+        binary = inspect(kernels[-1])
+        print(architecture, name, binary)
+        assert binary.shared_bytes <= 1024 * SHARED_MEMORY_KIB[architecture]
+        assert ("cp.async.bulk.tensor" in kernels[-1].asm["ptx"]) == (name == "triton-tma" and architecture >= 90)
+        if architecture == 90:
+            assert binary.spilled_bytes == 0
+
+
 def chains():
     ops.use_triton(True)
     with compiling_for(90) as kernels:
@@ -110,6 +129,12 @@ def chains():
                 getattr(ops, name)(*arguments)
     assert len(kernels) == 12
     assert all(inspect(kernel).spilled_bytes == 0 for kernel in kernels)
+    x = torch.zeros(5, 64, dtype=torch.bfloat16)
+    with compiling_for(90) as kernels:
+        for index in (None, torch.arange(5)):
+            ops.norm_modulate(x, x, x, index, 1e-6)
+            ops.gated_residual(x, x, x, index)
+    assert len({kernel.hash for kernel in kernels}) == 2, "a batch of mixed timesteps compiled new kernels"
 
 
 def refusals():
@@ -117,6 +142,8 @@ def refusals():
         select_backend("triton", "cpu", torch.float32, 64)
     with pytest.raises(InvalidRequestError, match="up to 256"):
         select_backend("triton", "cuda", torch.bfloat16, 320)
+    with pytest.raises(InvalidRequestError, match="head sizes"):
+        select_backend("triton-tma", "cuda", torch.bfloat16, 80)
 
 
 def every_tile(architecture):
@@ -126,11 +153,13 @@ def every_tile(architecture):
         binary = inspect(launch_attention(architecture, dtype, head_size, page)[-1])
         print(architecture, dtype, head_size, page, binary)
         assert binary.shared_bytes <= 1024 * SHARED_MEMORY_KIB[architecture]
+    other_forms(architecture)
 
 
 def sample():
     refusals()
     architectures()
+    other_forms(90)
     chains()
 
 

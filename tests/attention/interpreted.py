@@ -6,8 +6,9 @@ import warnings
 
 import torch
 
-from calotype.attention import ops, select_backend
-from calotype.attention.selection import checked_or_torch
+from calotype.attention import ops, select_backend, tuning
+from calotype.attention.cudnn_backend import CudnnBackend
+from calotype.attention.samples import AttentionShape
 from calotype.attention.tiles import Tiles
 from calotype.attention.triton_backend import TritonBackend
 from calotype.kv import SEQUENCE_ROLE, KVCacheConfig, KVCacheGroup, SequenceAllocation
@@ -28,6 +29,21 @@ def attention(first_seed, last_seed):
         check_scenario(seed, backend, DTYPES[seed % 3], head_size, longest=90, most_requests=2)
 
 
+def sdpa_then_pages(first_seed, last_seed):
+    """The CPU's SDPA stands in for cuDNN."""
+    for seed in range(first_seed, last_seed):
+        head_size = (16, 24, 128, 8, 256, 80, 200)[seed % 7]
+        backend = CudnnBackend(TritonBackend(CPU, head_size, TILES[seed % 4]))
+        check_scenario(seed, backend, DTYPES[seed % 3], head_size, longest=90)
+
+
+def tma(first_seed, last_seed):
+    for seed in range(first_seed, last_seed):
+        head_size = (16, 128, 32, 256, 64)[seed % 5]
+        backend = TritonBackend(CPU, head_size, TILES[seed % 4], tma=True)
+        check_scenario(seed, backend, DTYPES[seed % 3], head_size, longest=90, most_requests=2)
+
+
 def chains(first_seed, last_seed):
     ops.use_triton(True)
     for seed in range(first_seed, last_seed):
@@ -35,11 +51,14 @@ def chains(first_seed, last_seed):
 
 
 def edge_cases():
-    warnings.filterwarnings("error", "Triton attention")
-    backend = checked_or_torch(lambda: select_backend("triton", CPU, torch.float32, 16), CPU, torch.float32, 16)
-    assert backend.name == "triton"
-    with warnings.catch_warnings(action="ignore"):  # numpy remarks on the NaN rows
-        check_isolation(backend)
+    shape = AttentionShape(heads=2, head_size=16, dtype=torch.float32)
+    assert tuning.use_checked_chains(shape, CPU)
+    for name in ("triton", "triton-tma", "cudnn"):
+        backend = select_backend(name, CPU, torch.float32, 16)
+        assert backend.name == name
+        assert tuning.is_right(name, lambda backend=backend: backend, shape, CPU)
+        with warnings.catch_warnings(action="ignore"):  # numpy remarks on the NaN rows
+            check_isolation(backend, head_size=16)
     for tiles in (Tiles(16, 16, 4, 2), Tiles(16, 32, 4, 2)):
         _pages_beyond_32_bits(TritonBackend(CPU, 128, tiles))
 

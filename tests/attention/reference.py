@@ -146,13 +146,14 @@ def check_scenario(seed, attn_backend, dtype, head_size, longest, most_requests=
     assert scenario.backend.pool.isfinite().sum() == written, "a store touched a slot that is not its own"
 
 
-def check_isolation(attn_backend, device="cpu"):
+def check_isolation(attn_backend, device="cpu", head_size=8):
     """Rows alike enough to share a call or a tile, all NaN but the middle one, whose values are all 1."""
-    backend, prefixes = ready_backend(attn_backend=attn_backend, device=device), (9, 3, 12)
+    backend = ready_backend(three_layers(head_size=head_size), attn_backend=attn_backend, device=device)
+    prefixes = (9, 3, 12)
     for page, prefix in enumerate(prefixes):
         backend.install_diffusion_kv_metadata(allocation(str(page), sequences=(sequence(0, prefix, [page]),)))
     backend.kv_caches_by_layer["full"][1, :3] = 1
-    fused = torch.full((12, 8, 8), torch.nan, device=device)
+    fused = torch.full((12, 8, head_size), torch.nan, device=device)
     fused[4:8] = 1
     rows = [row(4, prefix + 4, str(page), kv_start_pos=prefix) for page, prefix in enumerate(prefixes)]
     adapter = backend.get_paged_attention_adapter()

@@ -3,8 +3,8 @@ from unittest import mock
 import pytest
 import torch
 
-from calotype.attention import ops, select_backend, torch_backend
-from calotype.attention.selection import checked_or_torch
+from calotype.attention import ops, select_backend, torch_backend, tuning
+from calotype.attention.samples import AttentionShape
 from calotype.attention.torch_backend import TorchAttention, TorchBackend
 from calotype.errors import InvalidRequestError
 from tests.attention.ops_reference import check_ops
@@ -85,6 +85,8 @@ class StoresNothing(TorchBackend):
         (mock.Mock(side_effect=OSError("no C compiler")), "no C compiler"),
     ],
 )
-def test_a_backend_that_fails_its_check_gives_way_to_torch(load, cause, dtype):
+def test_a_faulty_backend_fails_its_check(load, cause, dtype):
+    shape = AttentionShape(heads=2, head_size=16, dtype=dtype)
+    assert tuning.is_right("torch", TorchBackend, shape, CPU)
     with pytest.warns(RuntimeWarning, match=cause):
-        assert type(checked_or_torch(load, CPU, dtype, 16)) is TorchBackend
+        assert not tuning.is_right("faulty", load, shape, CPU)

@@ -23,7 +23,10 @@ def full(*values):
 
 @pytest.mark.parametrize(
     "check",
-    ["attention 0 14", "chains 0 21", "edge_cases", full("attention 14 84"), full("chains 21 84")],
+    [
+        *("attention 0 14", "sdpa_then_pages 0 12", "tma 0 4", "chains 0 21", "edge_cases"),
+        *map(full, ("attention 14 84", "sdpa_then_pages 12 84", "tma 4 40", "chains 21 84")),
+    ],
 )
 def test_interpreted(check):
     run("-m", "tests.attention.interpreted", *check.split(), TRITON_INTERPRET="1")

@@ -219,8 +219,12 @@ def test_a_stream_whose_worker_dies_repeats_no_chunk(client, model):
 
 @pytest.mark.parametrize(
     "options",
-    [{"attention_backend": "triton"}, {"step_execution": False, "request_batch_max_wait_ms": 500}],
-    ids=["triton", "request-mode"],
+    [
+        {"attention_backend": "triton"},
+        pytest.param({"attention_backend": "cudnn"}, marks=pytest.mark.full),
+        {"step_execution": False, "request_batch_max_wait_ms": 500},
+    ],
+    ids=["triton", "cudnn", "request-mode"],
 )
 def test_alone_and_in_a_mixed_batch(model, options):
     with start(model, **options) as client:

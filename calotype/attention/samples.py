@@ -1,0 +1,103 @@
+"""Random inputs of a model's shape, on which kernels are compared with torch and timed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calotype.attention import ops
+from calotype.attention.interface import AttentionBackend, Writes
+from calotype.attention.plan import AttentionMetadata, RowKeys, Segment, slots_of, upload
+from calotype.kv import pages_for
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """A model's attention on one rank. `rows` holds the (stored, fresh) tokens of its usual requests."""
+
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+    page_size: int = 64
+    rows: tuple[tuple[int, int], ...] = ((0, 4096),)
+
+
+class AttentionSample:
+    """One forward whose rows share a prefix. The prefix lies in shuffled pages, and all else in the pool is NaN."""
+
+    def __init__(
+        self, shape: AttentionShape, device: torch.device, prefix: int, rows: Sequence[Sequence[Segment]], zeros: int
+    ) -> None:
+        self._shape = shape
+        self._device = device
+        self._prefix = prefix
+        self._segments = tuple(map(tuple, rows))
+        self._blocks = tuple(np.random.default_rng(0).permutation(pages_for(prefix, shape.page_size) + 1).tolist())
+        self._rows: list[RowKeys] = []
+        tokens = 0
+        for segments in rows:
+            self._rows.append(RowKeys(tokens, segments[-1].end, prefix, prefix, zeros, self._blocks))
+            tokens += segments[-1].end
+        noise = _noise(device, shape.dtype, prefix + tokens, 3, shape.heads, shape.head_size)
+        self.stored = noise[:prefix].unbind(1)[1:]
+        self.fresh = noise[prefix:].unbind(1)
+
+    @classmethod
+    def of_a_step(cls, shape: AttentionShape, device: torch.device, prefix: int, target: int) -> AttentionSample:
+        """One row whose `target` tokens see each other and the prefix."""
+        return cls(shape, device, prefix, [[Segment(0, target, target, causal=False)]], zeros=0)
+
+    @classmethod
+    def of_every_path(cls, shape: AttentionShape, device: torch.device) -> AttentionSample:
+        """Stored, zero, causal and full keys, in whole and partial tiles, and neighbouring rows of one length."""
+        piecewise = [Segment(0, 20, 20, True), Segment(20, 170, 170, False), Segment(170, 300, 300, True)]
+        full = [Segment(0, 150, 150, False)]
+        return cls(shape, device, 300, [piecewise, full, full], zeros=3)
+
+    def prepare(self, backend: AttentionBackend) -> Callable[[], Tensor]:
+        """Have `backend` store the prefix. Returns a call that attends."""
+        shape, device = self._shape, self._device
+        impl = backend.create_impl(shape.head_size**-0.5)
+        size = (len(self._blocks), shape.page_size, 2, shape.heads, shape.head_size)
+        cache = torch.full(size, torch.nan, dtype=shape.dtype, device=device)
+        if self._prefix:
+            tokens = np.arange(self._prefix)
+            slots = slots_of(self._blocks, tokens, shape.page_size)
+            key, value = self.stored
+            impl.store(key, value, cache, Writes(upload(tokens, device), upload(slots, device)))
+        table = upload(np.array([self._blocks] * len(self._rows), np.int32), device)
+        metadata = AttentionMetadata(tuple(self._rows), self._segments, table)
+        query, key, value = self.fresh
+        return functools.partial(impl.attend, query, key, value, cache, metadata)
+
+
+def run_chains(shape: AttentionShape, device: torch.device) -> Tensor:
+    """The results of every chain of `ops`, side by side, with one slot and with several."""
+    tokens, slots = 37, 3
+    width = shape.heads * shape.head_size
+    noise = _noise(device, shape.dtype, tokens, 5 * width)
+    x, update, *modulation = noise.chunk(5, dim=1)
+    scale, shift, gate = (part[:slots] for part in modulation)
+    index = torch.arange(tokens, device=device) % slots
+    angles = _noise(device, torch.float32, tokens, shape.head_size // 2)
+    rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
+    heads = x.unflatten(1, (shape.heads, shape.head_size))
+    results = [
+        ops.norm_modulate(x, scale, shift, index, 1e-6),
+        ops.norm_modulate(x, scale[:1], None, None, 1e-6),
+        ops.gated_residual(x, update, gate, index),
+        ops.gated_residual(x, update, gate[:1], None),
+        ops.swiglu(noise[:, : 2 * width]),
+        ops.norm_rope(heads, gate[0, : shape.head_size], rope, 1e-6).flatten(1),
+        ops.norm_rope(heads, None, rope, 0.0).flatten(1),
+    ]
+    return torch.cat(results, dim=1)
+
+
+def _noise(device: torch.device, dtype: torch.dtype, *size: int) -> Tensor:
+    return torch.randn(size, generator=torch.Generator(device).manual_seed(0), dtype=dtype, device=device)
