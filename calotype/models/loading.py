@@ -84,4 +84,7 @@ class Loader:
 
     def solver(self) -> Any:
         """The checkpoint's scheduler, as a template to copy for each request."""
-        return self.stock_class("scheduler").from_config(self.checkpoint.config("scheduler"))
+        from calotype.models.solvers import WITHOUT_WAITS  # it imports diffusers, which takes seconds
+
+        stock = self.stock_class("scheduler")
+        return WITHOUT_WAITS.get(stock, stock).from_config(self.checkpoint.config("scheduler"))
