@@ -5,8 +5,9 @@ INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # The GPU targets use an environment that already has a CUDA build of torch, if one is named.
 GPU_PYTHON ?= $(BIN)/python
+GPU_INSTALLED := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
 
-.PHONY: install demo test test-full gpu-test lint format
+.PHONY: install demo test test-full gpu-test gpu-check lint format
 
 install: $(INSTALLED)
 
@@ -25,8 +26,11 @@ test: $(INSTALLED)
 test-full: $(INSTALLED)
 	$(PYTEST)
 
-gpu-test: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
-	$(GPU_PYTHON) -m pytest -q -m gpu
+gpu-test: $(GPU_INSTALLED)
+	$(GPU_PYTHON) -m pytest -q tests/gpu
+
+gpu-check: $(GPU_INSTALLED)
+	$(GPU_PYTHON) -m benchmarks.gpu_check
 
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
 BENCH_PARTS := bench-qwen bench-klein bench-compiled bench-traffic bench-poisson \
@@ -54,9 +58,9 @@ bench-compiled: $(INSTALLED)
 bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$*
 
-gpu-bench: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
+gpu-bench: $(GPU_INSTALLED)
 	$(GPU_PYTHON) -m benchmarks.attention
-	$(GPU_PYTHON) -m calotype bench random:qwen-image-2.1 --device cuda --kv-cache-pages 128 \
+	$(GPU_PYTHON) -m calotype bench random:qwen-image-2.1 --device cuda \
 		--workload single --size 1024 --steps 40 --repeats 3 --peer diffusers compiled --output out/$@
 
 lint: $(INSTALLED)

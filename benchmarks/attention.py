@@ -1,15 +1,16 @@
-"""The Triton attention kernel in TFLOP/s beside torch's best SDPA backend, then a sweep of its tiles.
+"""Each attention backend in TFLOP/s beside torch's best SDPA backend, then a sweep of the Triton kernel's tiles.
 
-The kernel reads the prefix from shuffled pages. SDPA is handed all keys already joined, which favours it.
+The backends read the prefix from shuffled pages. SDPA is handed all keys already joined, which favours it.
 Without a GPU the kernel runs in Triton's interpreter at small sizes: that checks this script and measures nothing.
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,14 +19,14 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common import median_seconds, parser_with
-from calotype.attention.plan import AttentionMetadata, RowKeys, Segment
+from calotype.attention import select_backend
+from calotype.attention.samples import AttentionSample, AttentionShape
+from calotype.attention.selection import fastest_backend
 from calotype.attention.tiles import Tiles
 from calotype.bench.report import table
-from calotype.kv import pages_for
 
 K = TypeVar("K")
 
-_PAGE = 64
 _SDPA_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 _SWEEP = [
     Tiles(queries, keys, warps, stages)
@@ -39,32 +40,20 @@ _SWEEP = [
 class Case:
     """One row of `queries` fresh tokens that see each other and `prefix` stored ones."""
 
-    def __init__(self, device: torch.device, heads: int, head_size: int, queries: int, prefix: int) -> None:
-        self.device, self.head_size = device, head_size
-        self.operations = 4 * heads * head_size * queries * (queries + prefix)
-        noise = functools.partial(torch.randn, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
-        pages = torch.randperm(max(1, pages_for(prefix, _PAGE)))
-        self.fresh, self.cache = noise(3, queries, heads, head_size), noise(len(pages), _PAGE, 2, heads, head_size)
-        self.row = RowKeys(0, queries, prefix, prefix, 0, tuple(pages.tolist()))
-        stored = self.cache[pages].flatten(0, 1)[:prefix].unbind(1)
-        joined = [self.fresh[0], *(torch.cat(parts) for parts in zip(stored, self.fresh[1:], strict=True))]
-        self.dense = [tensor.transpose(0, 1)[None] for tensor in joined]
-
-    def kernel(self, tiles: Tiles | None = None) -> Callable[[], Tensor]:
-        from calotype.attention.triton_backend import TritonBackend  # once TRITON_INTERPRET is settled
-
-        impl = TritonBackend(self.device, self.head_size, tiles).create_impl(self.head_size**-0.5)
-        whole = Segment(0, self.row.query_len, self.row.query_len, causal=False)
-        block_table = torch.tensor([self.row.blocks], dtype=torch.int32, device=self.device)
-        metadata = AttentionMetadata((self.row,), ((whole,),), block_table)
-        return functools.partial(impl.attend, *self.fresh, self.cache, metadata)
-
-    def sdpa(self, backend: SDPBackend) -> Tensor:
-        with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(*self.dense)[0].transpose(0, 1)
+    def __init__(self, shape: AttentionShape, device: torch.device, queries: int, prefix: int) -> None:
+        self.device = device
+        self.operations = 4 * shape.heads * shape.head_size * queries * (queries + prefix)
+        self.sample = AttentionSample.of_a_step(shape, device, prefix, queries)
+        query, *fresh = self.sample.fresh
+        key, value = (torch.cat(parts) for parts in zip(self.sample.stored, fresh, strict=True))
+        self.dense = [tensor.transpose(0, 1)[None] for tensor in (query.contiguous(), key, value)]
 
     def error(self, output: Tensor) -> float:
         return (output - F.scaled_dot_product_attention(*self.dense)[0].transpose(0, 1)).abs().max().item()
+
+    def sdpa(self, backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*self.dense)
 
     def usable_sdpa(self) -> dict[str, Callable[[], Tensor]]:
         usable: dict[str, Callable[[], Tensor]] = {}
@@ -91,51 +80,76 @@ class Case:
         return {name: launches * self.operations / own / 1e12 for name, own in seconds.items()}
 
 
-def compare(case: Case, repeats: int) -> dict[str, Any]:
-    kernel, others = case.kernel(), case.usable_sdpa()
-    error = case.error(kernel())
-    rates = case.rates({"triton": kernel} | others, repeats)
-    best = max(others, key=rates.__getitem__)
-    return (
-        {"queries": case.row.query_len, "prefix": case.row.num_stored, "triton TFLOP/s": rates["triton"]}
-        | {"SDPA TFLOP/s": rates[best], "SDPA backend": best, "share of SDPA": rates["triton"] / rates[best]}
-        | {"error": error}
-    )
+def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """A row for each length. The share is that of the backend that "auto" takes for a model like Qwen-Image 2.1."""
+    device, shape = _device_and_shape(args)
+    chosen, names = "torch", ["cudnn", "triton", "triton-tma", "torch"]
+    if device.type == "cuda":
+        backend, timings = fastest_backend(shape, device)
+        chosen, names = backend.name, list(timings)
+    backends = {name: select_backend(name, device, shape.dtype, shape.head_size) for name in names}
+    rows = []
+    for prefix in (0, args.prefix):
+        for queries in args.queries:
+            case = Case(shape, device, queries, prefix)
+            ours = {name: case.sample.prepare(backend) for name, backend in backends.items()}
+            error = max(case.error(run()) for run in ours.values())
+            others = case.usable_sdpa()
+            rates = case.rates(ours | others, args.repeats)
+            best = max(others, key=rates.__getitem__)
+            row = {"queries": queries, "prefix": prefix} | {name: rates[name] for name in ours}
+            row |= {"best SDPA": rates[best], "which is": best}
+            row |= {"auto": chosen, "share of SDPA": rates[chosen] / rates[best], "error": error}
+            rows.append(row)
+    return rows
 
 
-def sweep(case: Case, shapes: list[Tiles], repeats: int) -> list[dict[str, Any]]:
-    """Fastest first. Shapes that do not fit the GPU are left out."""
-    from triton.runtime.errors import OutOfResources
+def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """At the middle length, fastest first. Tiles that do not fit the GPU are left out."""
+    from triton.runtime.errors import OutOfResources  # Triton is imported once TRITON_INTERPRET is settled
 
-    kernels, errors = {}, {}
-    for tiles in shapes:
-        kernel = case.kernel(tiles)
+    from calotype.attention.triton_backend import TritonBackend
+
+    device, shape = _device_and_shape(args)
+    case = Case(shape, device, args.queries[(len(args.queries) - 1) // 2], args.prefix)
+    runs, errors = {}, {}
+    for tiles in _SWEEP if device.type == "cuda" else _SWEEP[::7]:
+        run = case.sample.prepare(TritonBackend(device, shape.head_size, tiles))
         try:
-            errors[tiles], kernels[tiles] = case.error(kernel()), kernel
+            errors[tiles] = case.error(run())
         except OutOfResources:
             continue
-    rates = sorted(case.rates(kernels, repeats).items(), key=lambda item: -item[1])
+        runs[tiles] = run
+    rates = sorted(case.rates(runs, args.repeats).items(), key=lambda item: -item[1])
     return [tiles._asdict() | {"TFLOP/s": rate, "error": errors[tiles]} for tiles, rate in rates]
 
 
-def main() -> None:
+def _device_and_shape(args: argparse.Namespace) -> tuple[torch.device, AttentionShape]:
+    if not torch.cuda.is_available():
+        return torch.device("cpu"), AttentionShape(args.heads, args.head_size, torch.float32)
+    rows = ((32, 4096), (4128, 4096))
+    return torch.device("cuda", 0), AttentionShape(args.heads, args.head_size, torch.bfloat16, rows=rows)
+
+
+def set_up(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    """Parse the flags, whose defaults suit the device, and turn on the interpreter if there is no GPU."""
     if torch.cuda.is_available():
-        device, name, shapes = torch.device("cuda"), f"{torch.cuda.get_device_name()}, bfloat16", _SWEEP
-        lengths = [1024, 2048, 4096, 8192, 16384, 32768]
+        lengths = [1024, 4096, 16384, 32768]
         parser = parser_with(__doc__, queries=lengths, prefix=4096, heads=32, head_size=128, repeats=7)
     else:
         os.environ["TRITON_INTERPRET"] = "1"
-        device, name, shapes = torch.device("cpu"), "Triton's interpreter, float32", _SWEEP[::7]
         parser = parser_with(__doc__, queries=[64, 160], prefix=100, heads=2, head_size=32, repeats=1)
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    case = functools.partial(Case, device, args.heads, args.head_size)
-    print(f"{name}, {args.heads} heads of {args.head_size}\n")
-    rows = [compare(case(queries, prefix), args.repeats) for prefix in (0, args.prefix) for queries in args.queries]
-    print(table(rows), flush=True)
-    middle = args.queries[(len(args.queries) - 1) // 2]
-    print(f"Tiles at {middle} queries and a prefix of {args.prefix}\n")
-    print(table(sweep(case(middle, args.prefix), shapes, args.repeats)))
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    args = set_up()
+    on_gpu = torch.cuda.is_available()
+    device = f"{torch.cuda.get_device_name()}, bfloat16" if on_gpu else "Triton's interpreter, float32"
+    print(f"{device}, {args.heads} heads of {args.head_size}, in TFLOP/s\n")
+    print(table(compare(args)), flush=True)
+    print(f"Triton's tiles, with a prefix of {args.prefix}\n")
+    print(table(sweep(args)))
 
 
 if __name__ == "__main__":

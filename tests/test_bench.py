@@ -10,9 +10,10 @@ import pytest
 from PIL import Image
 
 from calotype.bench import harness
-from calotype.bench.contenders import Run
+from calotype.bench.contenders import Run, SharedDevice
 from calotype.bench.models import open_model
 from calotype.bench.workloads import Overrides, Request, Workloads
+from calotype.config import DiffusionConfig
 from tests.support import TOLERANCE, checkpoint
 
 TINY = ("--scale", 0.1, "--steps", 2, "--repeats", 2, "--device", "cpu", "--num-threads", 1)
@@ -74,6 +75,33 @@ def test_contenders_take_turns_and_a_wrong_pixel_is_reported():
     result = harness.measure(workload, contenders, contenders["calotype"])
     assert result["contenders"]["calotype"]["pixel_error"] == 0.25
     assert "".join(order) == "cd" + "cd" + "dc" + "cd"
+
+
+def test_on_a_shared_device_one_contender_is_awake_at_a_time():
+    events = []
+
+    class Sleeper:
+        def __init__(self, name):
+            self.sleep = lambda: events.append(f"{name} sleeps")
+            self.wake_up = lambda: events.append(f"{name} wakes")
+            self.serve = lambda requests: events.append(name) or Run([1.0] * len(requests), [])
+
+        def stats(self):
+            return {"prefix_hit_tokens": 0}
+
+    contenders = {"a": Sleeper("a"), "b": Sleeper("b")}
+    [workload] = Workloads(Overrides(repeats=2), (), {}).build("small", None)
+    harness.measure(workload, contenders, contenders["a"], SharedDevice(contenders["b"]))
+    assert events == ["b sleeps", "a wakes", "a", "a", "a", "a sleeps", "b wakes", "b", "b", "b"]
+
+
+def test_diffusers_gets_wans_vae_in_float32_as_the_engine_does():
+    import torch
+
+    from calotype.bench import peer
+
+    pipeline = peer.load(DiffusionConfig(checkpoint("wan"), device="cpu", dtype="bfloat16"), compiled=False)
+    assert (pipeline.vae.dtype, pipeline.text_encoder.dtype) == (torch.float32, torch.bfloat16)
 
 
 def test_latency_runs_from_arrival_and_only_for_timed_requests():

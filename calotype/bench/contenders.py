@@ -18,7 +18,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from calotype.bench.workloads import PeerReply, Request, sleep_until
+from calotype.bench.workloads import PeerOrder, PeerReply, Request, sleep_until
 from calotype.client import Client
 from calotype.config import DiffusionConfig
 from calotype.errors import GenerationError
@@ -39,6 +39,29 @@ class Contender(Protocol):
 
     def peak_memory(self) -> dict[str, float]:
         """Of the process that computes, over its whole life. With several workers, of the largest."""
+
+    def sleep(self) -> None:
+        """Move the weights to host memory."""
+
+    def wake_up(self) -> None: ...
+
+
+class SharedDevice:
+    """Lets one contender at a time keep its weights on the device. Two copies of a real model fit few GPUs."""
+
+    def __init__(self, holder: Contender) -> None:
+        self._holder: Contender | None = holder
+
+    def clear(self) -> None:
+        if self._holder is not None:
+            self._holder.sleep()
+        self._holder = None
+
+    def give_to(self, contender: Contender) -> None:
+        if contender is not self._holder:
+            self.clear()
+            contender.wake_up()
+            self._holder = contender
 
 
 def peak_resident_mb(pid: int) -> float:
@@ -74,9 +97,15 @@ class Engine:
         host = max(map(peak_resident_mb, self._client.stats()["worker_pids"]))
         return {"peak_host_mb": host, "peak_gpu_mb": self._peak_gpu_mb}
 
+    def sleep(self) -> None:
+        self._client.sleep()
+
+    def wake_up(self) -> None:
+        self._client.wake_up()
+
 
 class Peer:
-    """It takes a line of requests and answers with a line. Its model, device and dtype are those of `config`."""
+    """It takes an order as a line, and answers with a line. Its model, device and dtype are those of `config`."""
 
     def __init__(self, name: str, config: DiffusionConfig, threads: int) -> None:
         self._name, self._folder = name, tempfile.TemporaryDirectory(prefix="calotype-peer-")
@@ -84,6 +113,7 @@ class Peer:
         self.last = PeerReply([], 0.0, None)
         arguments = (name, str(os.getpid()), msgspec.json.encode(config).decode(), str(self._outputs))
         environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "TQDM_DISABLE": "1"}
+        environment["USE_HUB_KERNELS"] = "0"  # as in the workers: a benchmark downloads and runs no code
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "calotype.bench.peer", *arguments],
@@ -94,15 +124,24 @@ class Peer:
         )
 
     def serve(self, requests: Sequence[Request]) -> Run:
+        self.last = msgspec.json.decode(self._ask(list(requests)), type=PeerReply)
+        with np.load(self._outputs) as outputs:
+            return Run(self.last.finished, list(outputs.values()))
+
+    def sleep(self) -> None:
+        self._ask("sleep")
+
+    def wake_up(self) -> None:
+        self._ask("wake_up")
+
+    def _ask(self, order: PeerOrder) -> bytes:
         assert self._process.stdin is not None and self._process.stdout is not None
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(msgspec.json.encode(requests) + b"\n")
+            self._process.stdin.write(msgspec.json.encode(order) + b"\n")
             self._process.stdin.flush()
         if not (line := self._process.stdout.readline()):
             raise GenerationError(f"the peer {self._name!r} ended with status {self._process.wait()}; see above")
-        self.last = msgspec.json.decode(line, type=PeerReply)
-        with np.load(self._outputs) as outputs:
-            return Run(self.last.finished, list(outputs.values()))
+        return line
 
     def peak_memory(self) -> dict[str, float]:
         return {"peak_host_mb": peak_resident_mb(self._process.pid), "peak_gpu_mb": self.last.peak_gpu_mb}

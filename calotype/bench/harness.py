@@ -10,7 +10,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,14 +18,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 import calotype
-from calotype.bench.contenders import Contender, Engine, Peer, Run
+from calotype.bench.contenders import Contender, Engine, Peer, Run, SharedDevice
 from calotype.bench.models import open_model
 from calotype.bench.workloads import Overrides, Request, Workload, Workloads, warm_up
 from calotype.client import Client
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.registry import planner_class
 
 T = TypeVar("T")
 
@@ -40,16 +38,19 @@ def benchmark(
     peers: Sequence[str],
     overrides: Overrides,
     announce: Callable[[str], None],
+    *,
+    one_at_a_time: bool = False,
 ) -> dict[str, Any]:
-    """The report on the workloads called `names`, or on all that suit the model. `options` are the engine's."""
+    """The report on the workloads called `names`, or on all that suit the model. `options` are the engine's.
+
+    On a GPU, or with `one_at_a_time`, all contenders but the one that is running are asleep.
+    """
     world_size = DiffusionConfig.from_options(model, **options).world_size
     threads = options.get("num_threads") or max(1, len(os.sched_getaffinity(0)) // world_size)
     options = options | {"num_threads": threads}
     with contextlib.ExitStack() as stack:
         announce(f"opening {model}")
         checkpoint, options = stack.enter_context(open_model(model, options))
-        if _measures_its_pool(checkpoint, options):  # which would otherwise take the memory that the peers need
-            options.setdefault("gpu_memory_utilization", 0.9 / (1 + len(peers)))
 
         announce(f"starting {_ENGINE}")
         started = time.perf_counter()
@@ -60,20 +61,27 @@ def benchmark(
         contenders: dict[str, Contender] = {_ENGINE: Engine(client)}
         contenders[_ENGINE].serve(first)
         startups, gpu = {_ENGINE: time.perf_counter() - started}, None
+        device = None
+        if one_at_a_time or client.stats()["device"] != "cpu":
+            device = SharedDevice(contenders[_ENGINE])
         for name in peers:
             announce(f"starting {name}")
+            if device is not None:
+                device.clear()
             started = time.perf_counter()
             peer = contenders[name] = Peer(name, client.info.config, threads * world_size)
             stack.callback(peer.close)
             peer.serve(first)
             startups[name], gpu = time.perf_counter() - started, peer.last.gpu
+            if device is not None:
+                device.give_to(peer)
 
         reference = "diffusers" if "diffusers" in peers else list(contenders)[-1]
         results = {}
         for name in names:
             announce(f"running {name}")
-            for workload in workloads.build(name, functools.partial(_seconds_for, contenders[reference])):
-                results[workload.name] = measure(workload, contenders, client)
+            for workload in workloads.build(name, functools.partial(_seconds_for, contenders[reference], device)):
+                results[workload.name] = measure(workload, contenders, client, device)
         return {
             "version": REPORT_VERSION,
             "model": model,
@@ -84,14 +92,6 @@ def benchmark(
             "processes": {name: {"startup_s": startups[name]} | one.peak_memory() for name, one in contenders.items()},
             "workloads": results,
         }
-
-
-def _measures_its_pool(checkpoint: Checkpoint, options: dict[str, Any]) -> bool:
-    import torch
-
-    on_gpu = options.get("device") != "cpu" and torch.cuda.is_available()
-    stores_kv = planner_class(checkpoint.pipeline, options.get("family")).stores_kv
-    return on_gpu and stores_kv and not options.get("kv_cache_pages")
 
 
 def _suitable(names: Sequence[str], client: Client, overrides: Overrides) -> Sequence[str]:
@@ -111,41 +111,57 @@ def _suitable(names: Sequence[str], client: Client, overrides: Overrides) -> Seq
     return names
 
 
-def _seconds_for(contender: Contender, draw: Callable[[], Request]) -> float:
+def _seconds_for(contender: Contender, device: SharedDevice | None, draw: Callable[[], Request]) -> float:
+    if device is not None:
+        device.give_to(contender)
     contender.serve(warm_up([draw()]))
     return statistics.median(contender.serve([draw()]).finished[0] for _ in range(3))
 
 
-def turns(names: Mapping[T, Any], repeat: int) -> Iterator[T]:
+def turns(names: Iterable[T], repeat: int) -> Iterator[T]:
     """Each goes first in its turn, so that none always inherits another's heat or caches."""
     order = list(names)
     return (order[(repeat + index) % len(order)] for index in range(len(order)))
 
 
-def measure(workload: Workload, contenders: dict[str, Contender], client: Client) -> dict[str, Any]:
+def measure(
+    workload: Workload, contenders: dict[str, Contender], client: Client, device: SharedDevice | None = None
+) -> dict[str, Any]:
+    """Contenders take turns at each repeat. On a shared `device` a change takes seconds, so one turn has them all."""
     warming = warm_up(workload.draw())
-    for contender in contenders.values():
-        contender.serve(warming)
-    hits = client.stats()["prefix_hit_tokens"]
-    samples: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
-    errors: dict[str, list[float]] = {name: [] for name in contenders}
-    for repeat in range(workload.repeats):
-        requests = workload.draw()
-        runs = {name: contenders[name].serve(requests) for name in turns(contenders, repeat)}
-        for name, run in runs.items():
-            samples[name].append(figures(requests, run))
-            if name != "diffusers" and "diffusers" in runs:
-                pairs = zip(run.outputs, runs["diffusers"].outputs, strict=True)
-                errors[name] += [np.abs(output - stock).max() for output, stock in pairs]
+    draws = [workload.draw() for _ in range(workload.repeats)]
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    groups = [list(contenders)] if device is None else [[name] for name in contenders]
+    hits = 0
+    for names in groups:
+        for name in names:
+            if device is not None:
+                device.give_to(contenders[name])
+            contenders[name].serve(warming)
+        hits_before = client.stats()["prefix_hit_tokens"]
+        for repeat, requests in enumerate(draws):
+            for name in turns(names, repeat):
+                runs[name].append(contenders[name].serve(requests))
+        hits += client.stats()["prefix_hit_tokens"] - hits_before
     return {
-        "arrivals_s": [request.arrival for request in requests],
-        "prefix_hit_tokens": client.stats()["prefix_hit_tokens"] - hits,
-        "contenders": {
-            name: {key: statistics.median(sample[key] for sample in own) for key in own[0]}
-            | {"pixel_error": float(np.max(errors[name])) if errors[name] else None, "repeats": own}
-            for name, own in samples.items()
-        },
+        "arrivals_s": [request.arrival for request in draws[-1]],
+        "prefix_hit_tokens": hits,
+        "contenders": {name: _summarise(name, draws, runs) for name in contenders},
     }
+
+
+def _summarise(name: str, draws: Sequence[Sequence[Request]], runs: dict[str, list[Run]]) -> dict[str, Any]:
+    repeats = [figures(requests, run) for requests, run in zip(draws, runs[name], strict=True)]
+    medians = {key: statistics.median(repeat[key] for repeat in repeats) for key in repeats[0]}
+    pixel_error = None
+    if name != "diffusers" and "diffusers" in runs:
+        errors = [
+            np.abs(output - stock_output).max()
+            for run, stock in zip(runs[name], runs["diffusers"], strict=True)
+            for output, stock_output in zip(run.outputs, stock.outputs, strict=True)
+        ]
+        pixel_error = float(np.max(errors))
+    return medians | {"pixel_error": pixel_error, "repeats": repeats}
 
 
 def figures(requests: Sequence[Request], run: Run) -> dict[str, float]:

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 import torch
 
-from calotype.bench.stock import load_pipeline, random_transformer
-from calotype.bench.workloads import PeerReply, Request, sleep_until
+from calotype.bench.stock import component_dtypes, load_pipeline, random_transformer
+from calotype.bench.workloads import PeerOrder, PeerReply, Request, sleep_until
 from calotype.config import DiffusionConfig
 from calotype.ipc.process import die_with_parent
 from calotype.models.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ def load(config: DiffusionConfig, *, compiled: bool) -> Any:
     given: dict[str, Any] = {"trust_remote_code": True} if config.trust_remote_code else {}
     if config.load_format == "random":
         given |= {name: random_transformer(checkpoint, name, device, dtype) for name in denoisers}
-    pipeline = load_pipeline(checkpoint.path, dtype=dtype, **given).to(device)
+    pipeline = load_pipeline(checkpoint.path, dtype=component_dtypes(checkpoint, dtype), **given).to(device)
     pipeline.set_progress_bar_config(disable=True)
     for denoiser in [pipeline.components[name] for name in denoisers if compiled]:
         if denoiser._repeated_blocks:
@@ -55,8 +55,17 @@ def main(name: str, parent_pid: str, config: str, outputs_path: str) -> None:
     with open(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # whatever a library prints must not pass for a reply
         pipeline = load(msgspec.json.decode(config, type=DiffusionConfig), compiled=name == "compiled")
+        device = pipeline.device
+        orders = msgspec.json.Decoder(PeerOrder)
         for line in sys.stdin:
-            reply = serve(pipeline, msgspec.json.decode(line, type=list[Request]), outputs_path)
+            order, reply = orders.decode(line), None
+            if order == "sleep":
+                pipeline.to("cpu", silence_dtype_warnings=True)
+                torch.cuda.empty_cache()
+            elif order == "wake_up":
+                pipeline.to(device)
+            else:
+                reply = serve(pipeline, order, outputs_path)
             replies.write(msgspec.json.encode(reply) + b"\n")
             replies.flush()
 

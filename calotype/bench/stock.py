@@ -48,3 +48,10 @@ def random_transformer(checkpoint: Checkpoint, component: str, device: torch.dev
     }
     model.load_state_dict(weights, assign=True)
     return model.eval()
+
+
+def component_dtypes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """As `from_pretrained` takes them. Wan's VAE stays in float32, as its makers advise and as Calotype runs it."""
+    if checkpoint.has("vae") and checkpoint.index["vae"][1] == "AutoencoderKLWan":
+        return {"default": dtype, "vae": torch.float32}
+    return {"default": dtype}

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -39,6 +39,9 @@ def _picture(seed: int, side: int) -> Image.Image:
 
 def sleep_until(moment: float) -> None:
     time.sleep(max(0.0, moment - time.perf_counter()))
+
+
+PeerOrder = list[Request] | Literal["sleep", "wake_up"]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ The model may also be one that is built for the run, with random weights and no 
 FAMILY is qwen-image-2.1, flux2-klein-kv or wan.
 
 Peers serve one request at a time in arrival order, with as many threads as all workers together.
-All contenders stay loaded, so gpu_memory_utilization defaults to an equal share."""
+On a GPU, one contender at a time has its weights there, and the others wait in host memory."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -51,13 +51,18 @@ def _devices() -> str:
 def _attention_backend() -> str:
     import torch
 
-    from calotype.attention import select_backend
+    from calotype.attention import select_backend, tuning
+    from calotype.attention.samples import AttentionShape
+    from calotype.attention.selection import fastest_backend
 
     if not torch.cuda.is_available():
         return f"{select_backend('auto', 'cpu', torch.float32, 128).name} (on a CPU, Triton only interprets)"
-    with warnings.catch_warnings(record=True, action="always") as notes:
-        name = select_backend("auto", "cuda", torch.bfloat16, 128).name
-    return f"{name} ({notes[-1].message if name == 'torch' and notes else 'agrees with torch on this GPU'})"
+    shape, device = AttentionShape(heads=32, head_size=128, dtype=torch.bfloat16), torch.device("cuda", 0)
+    with warnings.catch_warnings(record=True, action="always") as problems:
+        backend, timings = fastest_backend(shape, device)
+        chains = "fused" if tuning.use_checked_chains(shape, device) else "unfused"
+    times = ", ".join(f"{name} {milliseconds:.2f} ms" for name, milliseconds in timings.items())
+    return "; ".join([f"{backend.name} with {chains} chains ({times})", *(str(each.message) for each in problems)])
 
 
 def _shared_memory() -> str:
