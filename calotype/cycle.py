@@ -83,7 +83,10 @@ class KVConnectorMetadata:
 
 @dataclass
 class DiffusionSchedulerOutput:
-    """One cycle. Workers drop finished and preempted ids, start and await loads, then run the forward."""
+    """One cycle. Workers drop finished and preempted ids, start and await loads, then run the forward.
+
+    With `kv_pool_pages`, no request holds a page any more, and an empty pool of that size comes before the loads.
+    """
 
     step_id: int
     scheduled_new_reqs: list[NewRequestData]
@@ -101,6 +104,7 @@ class DiffusionSchedulerOutput:
     kv_prefetch_request_ids: set[str] = field(default_factory=set)
     kv_prefetch_job: KVPrefetchJob | None = None
     kv_poll_only: bool = False
+    kv_pool_pages: int | None = None
 
     @cached_property
     def scheduled_request_ids(self) -> list[str]:

@@ -90,6 +90,15 @@ class DiffusionKVMetadata:
     sequences: tuple[SequenceAllocation, ...]
     contexts: tuple[ContextAllocation, ...] = ()
 
+    @property
+    def num_pages(self) -> int:
+        """The most that it holds in any one guidance group's pool."""
+        parts: tuple[SequenceAllocation | ContextAllocation, ...] = (*self.sequences, *self.contexts)
+        by_group: dict[int, set[int]] = {}
+        for part in parts:
+            by_group.setdefault(part.guidance_group, set()).update(*part.block_ids)
+        return max(map(len, by_group.values()), default=0)
+
 
 @dataclass(frozen=True)
 class KVCacheSpec:

@@ -42,6 +42,7 @@ class DiffusionOutput:
     settings: dict[str, Any] = field(default_factory=dict)
     stage_durations: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
+    out_of_memory: bool = False
 
     @classmethod
     def from_error(cls, error: BaseException) -> DiffusionOutput:

@@ -15,12 +15,14 @@ def main() -> None:
 
     import torch
 
-    if attention_backend == "triton" and (device == "cpu" or not torch.cuda.is_available()):
+    if attention_backend not in ("auto", "torch") and (device == "cpu" or not torch.cuda.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, on import
 
+    from calotype.ipc import cuda
     from calotype.runner.worker import Worker
 
     Worker(address, identity.encode()).run()
+    cuda.remove_counter_files()
     process.leave()
 
 

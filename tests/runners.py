@@ -16,6 +16,7 @@ class WatchedRunner(DiffusionModelRunner):
         self.delays = {}
         self.failing = {}
         self.sizes = []
+        self.starving = None
 
     def _enter(self, stage, states):
         time.sleep(self.delays.get(stage, 0))
@@ -30,6 +31,8 @@ class WatchedRunner(DiffusionModelRunner):
 
     def forward(self, states):
         self._enter("forward", states)
+        if self.starving and states[0].prompt == self.starving and self.kv_backend.kv_cache_config.num_blocks > 1:
+            raise MemoryError
         self.log.append(["forward", [state.prompt for state in states], [state.stored[0] for state in states]])
         return super().forward(states)
 
@@ -92,6 +95,11 @@ class WatchedRunner(DiffusionModelRunner):
     def fail(self, prompt, stage, rank=None):
         if rank in (None, self.rank):
             self.failing[prompt] = stage
+
+    @collective
+    def starve(self, prompt):
+        """Its forwards run out of memory until the pool has shrunk."""
+        self.starving = prompt
 
     @collective
     def echo(self, value, seconds=0):

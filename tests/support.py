@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 from PIL import Image
+
+from calotype.ipc.process import is_alive
 
 TOLERANCE = 1e-3
 QWEN = "qwen-image-2.1"
@@ -29,6 +30,13 @@ def _checkpoint(family, options):
     folder = tempfile.mkdtemp(prefix="checkpoint-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return make_checkpoint(family, folder, **json.loads(options))
+
+
+def with_defaults(source, folder, **defaults):
+    """A copy of a checkpoint whose requests have these defaults."""
+    shutil.copytree(source, folder)
+    (folder / "generation_defaults.json").write_text(json.dumps({"version": 1, "defaults": defaults}))
+    return folder
 
 
 def load_stock(path):
@@ -101,10 +109,7 @@ def eventually(condition, seconds=30):
 
 
 def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return not is_alive(pid)
 
 
 def shared_memory_of(pid):

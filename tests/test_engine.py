@@ -288,9 +288,12 @@ def test_a_model_that_fills_the_device_still_gets_the_pages_of_a_usual_request(q
 
 
 @pytest.mark.full
-def test_memory_is_never_measured_with_a_request_that_did_not_run(qwen):
-    with pytest.raises(calotype.EngineDeadError, match=r"measuring memory.*max_model_len is 99.*kv_cache_pages"):
-        MeasuringEngine(DiffusionConfig(qwen, device="cpu", max_model_len=99))
+def test_memory_is_never_measured_with_a_request_that_did_not_run(qwen, caplog):
+    with MeasuringEngine(DiffusionConfig(qwen, device="cpu", max_model_len=99)) as engine:
+        assert "a request of the default size fails here" in caplog.text
+        assert "max_model_len is 99" in caplog.text
+        assert engine.stats()["kv_pages_total"] == 10  # a tenth of what the weights leave
+        assert engine.add_req_and_wait_for_response(request("small")).media is not None
 
 
 def test_request_batching_is_refused_where_it_would_do_nothing(qwen):

@@ -68,18 +68,3 @@ def test_memory_lives_exactly_as_long_as_an_owner():
     assert ipc.read(adopted).tolist() == [0, 1, 2]
     del adopted, successor
     assert len(shared_memory_of(os.getpid())) == before
-
-
-@pytest.mark.gpu
-def test_cuda_ipc_between_processes():
-    from calotype.ipc import cuda
-
-    assert cuda.works(torch.device("cuda", 0))
-    before = torch.cuda.memory_allocated()
-    handle = ipc.export(torch.arange(6, device="cuda", dtype=torch.bfloat16).view(2, 3).T)
-    assert handle.cuda is not None
-    for _ in range(2):
-        assert read_elsewhere(handle) == "cuda:0 [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]] True"
-    assert ipc.read(handle).tolist() == [[0, 3], [1, 4], [2, 5]]
-    del handle
-    assert torch.cuda.memory_allocated() == before

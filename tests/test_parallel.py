@@ -191,6 +191,18 @@ class TestReplicas:
         assert logs(client, "forward")[1 - holder][0][1][0] > 240
         busy.abort()
 
+    def test_a_pool_that_was_replaced_is_copied_from_as_before(self, client, model):
+        client.collective_rpc("starve", args=("giant",))
+        client.collective_rpc("delay", args=("forward", 0.2))  # so that each replica gets one
+        assert_all_match(client, model, [SMALL | {"prompt": "giant", "seed": seed} for seed in range(2)])
+        assert client.stats()["kv_pages_total"] == 2
+        client.collective_rpc("delay", args=("forward", 0))
+        call, _, busy = self.busy_holder(client, 60)
+        before = client.stats()["kv_pages_received"]
+        assert_matches(client, model, **call)
+        assert client.stats()["kv_pages_received"] - before == 4
+        busy.abort()
+
     def test_the_next_request_is_fetched_while_another_runs(self, client, model):
         call, holder, busy = self.busy_holder(client, 20)
         client.collective_rpc("delay", args=("forward", 0.2, 1 - holder))

@@ -32,9 +32,9 @@ PAGE = 16
 BUDGET = 256
 
 
-def make_scheduler(kind=StepScheduler, pages=8, budget=BUDGET, **options):
+def make_scheduler(kind=StepScheduler, pages=8, budget=BUDGET, max_pages=0, **options):
     scheduler = kind(DiffusionConfig("model", page_size=PAGE, **options))
-    scheduler.initialize(Capacity(pages, budget, 32, ("sequence", "text")))
+    scheduler.initialize(Capacity(pages, budget, 32, ("sequence", "text"), max_pages=max_pages))
     return scheduler
 
 
@@ -86,11 +86,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         pages=st.integers(4, 9),
         seqs=st.integers(1, 4),
         groups=st.sampled_from([1, 1, 2]),
+        max_pages=st.sampled_from([0, 9]),
     )
-    def start(self, policy, pages, seqs, groups):
+    def start(self, policy, pages, seqs, groups, max_pages):
         self.scheduler = make_scheduler(
-            pages=pages, scheduling_policy=policy, max_num_seqs=seqs, cfg_parallel_size=groups
+            pages=pages, max_pages=max_pages, scheduling_policy=policy, max_num_seqs=seqs, cfg_parallel_size=groups
         )
+        self.pool_pages, self.short_of_memory = pages, set()
         self.names = (f"r{number}" for number in itertools.count())
         self.requests, self.sequences, self.steps_run, self.dispatched = {}, {}, Counter(), Counter()
         self.endings, self.aborted = Counter(), set()
@@ -106,12 +108,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         context=st.sampled_from([None, None, b"x"]),
         priority=st.sampled_from([0, 0, 1]),
         lora=st.sampled_from([None, None, 1]),
+        needs_room=st.sampled_from([False] * 5 + [True]),
     )
-    def arrive(self, steps, tokens, prefixes, context, priority, lora):
+    def arrive(self, steps, tokens, prefixes, context, priority, lora, needs_room=False):
         request = make_request(next(self.names), steps, tokens, prefixes, context, priority=priority)
         request.lora_int_id = lora
         self.requests[request.request_id], self.sequences[request.request_id] = request, request.diffusion_kv_requests
-        self.scheduler.add_request(request)
+        self.scheduler.add_request(request, needs_room=needs_room)
+        if needs_room:
+            self.short_of_memory.add(request.request_id)
         self.end(self.scheduler.take_due())
 
     @rule(burst=st.integers(5, 30))
@@ -169,8 +174,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         output = self.in_flight.popleft()
         for name in output.finished_req_ids | output.preempted_req_ids:
             self.installed.pop(name, None)
+        if output.kv_pool_pages is not None:
+            assert not self.installed, "the pool is replaced under a request"
+            self.pool_pages, self.content = output.kv_pool_pages, {}
         for new in output.scheduled_new_reqs:
             self.install(new.request_id, new.diffusion_kv_metadata, fails)
+            if new.request_id in self.short_of_memory:
+                assert self.pool_pages == max(1, new.diffusion_kv_metadata.num_pages)
         entries = []
         for name in output.scheduled_request_ids:
             if fails:
@@ -192,6 +202,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         for extent, hashes, pages in extents:
             for index, (page, key) in enumerate(zip(pages, hashes, strict=True)):
                 place = (extent.guidance_group, page)
+                assert page < self.pool_pages
                 if index * PAGE >= extent.cached_prefix_len:
                     assert place not in read_by_others | written, "a page is written while another row has it"
                     written.add(place)
@@ -433,6 +444,51 @@ def lender_and_borrower():
     request = make_request("a", 3, prefixes=[[(b"p", 40)]])
     request.kv_sender_info = {"replica": 0}
     return lender, borrower, request
+
+
+def test_the_pool_shrinks_only_while_a_request_that_needs_room_runs():
+    scheduler = queued(make_request("a", 9, prefixes=[[(b"a", 40)]]))
+    run(scheduler, 1)
+    scheduler.add_request(make_request("b", 2, prefixes=[[(b"b", 20)]]), needs_room=True)
+    outputs = []
+    for _ in range(4):
+        outputs.append(scheduler.schedule())
+        answer(scheduler, outputs[-1])
+    assert [output.scheduled_request_ids for output in outputs] == [["b"], ["b"], ["a"], ["a"]]
+    assert [output.kv_pool_pages for output in outputs] == [2, None, 8, None]
+    assert outputs[0].preempted_req_ids == {"a"}
+    assert outputs[2].scheduled_new_reqs[0].diffusion_kv_metadata.sequences[0].cached_prefix_len == 0
+
+
+def test_the_pool_grows_for_a_long_prefix_up_to_its_limit():
+    scheduler = make_scheduler(pages=4, max_pages=6)
+    scheduler.add_request(make_request("too long", prefixes=[[(b"p", 7 * PAGE)]]))
+    assert "needs 7 K/V pages of 16 tokens and the pool has 6" in scheduler.get_request_state("too long").error
+    scheduler.add_request(make_request("long", prefixes=[[(b"p", 6 * PAGE)]]))
+    assert scheduler.schedule().kv_pool_pages == 6
+
+
+def test_the_pool_does_not_grow_into_a_running_decode_and_holds_up_nobody_who_fits():
+    scheduler = make_scheduler()
+    scheduler.add_request(make_request("large", 1, prefixes=[[(b"p", 20)]]), needs_room=True)
+    last_step = scheduler.schedule()
+    scheduler.update_from_output(last_step, RunnerOutput("large", 1))
+    scheduler.release_pages(["large"])
+    scheduler.add_request(make_request("a", 1, prefixes=[[(b"a", 20)]]))
+    scheduler.add_request(make_request("b", 2, prefixes=[[(b"b", 60)]]))
+    assert (run(scheduler, 2), scheduler.allocator.num_pages) == (["a", ""], 2)
+    scheduler.update_from_decode(last_step.step_id, RunnerOutput("large", 1, True, DiffusionOutput()))
+    assert (run(scheduler, 1), scheduler.allocator.num_pages) == (["b"], 8)
+
+
+def test_a_pool_is_not_replaced_while_another_replica_copies_from_it(lender_and_borrower):
+    lender, borrower, request = lender_and_borrower
+    borrower.add_request(request)
+    copying = borrower.schedule()
+    lender.add_request(make_request("b", 1), needs_room=True)
+    assert (run(lender, 1), lender.allocator.num_pages) == ([""], 8)
+    answer(borrower, copying, dict.fromkeys(copying.kv_transfer_request_ids, True))
+    assert (run(lender, 1), lender.allocator.num_pages) == (["b"], 1)
 
 
 def test_a_load_pins_the_sender_until_it_ends(lender_and_borrower):

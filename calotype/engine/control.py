@@ -30,7 +30,13 @@ def stats(loop: BusyLoop, future: Future[dict[str, Any]]) -> None:
         "preemptions": sum(scheduler.preemptions for scheduler in schedulers),
     }
     loaded = loop.loaded.result()
-    setup = {"device": loaded.device, "dtype": loaded.dtype, "attention_backend": loaded.attention_backend}
+    setup = {
+        "device": loaded.device,
+        "dtype": loaded.dtype,
+        "attention_backend": loaded.attention_backend,
+        "attention_timings_ms": dict(loaded.attention_timings),
+        "fused_chains": loaded.fused_chains,
+    }
     if future.set_running_or_notify_cancel():
         future.set_result(now | setup | loop.desk.stats.as_dict())
 
@@ -80,5 +86,4 @@ def wake_up(loop: BusyLoop, future: Future[list[Any]]) -> None:
 
 def _forget_pages(loop: BusyLoop) -> None:
     for replica in loop.replicas:
-        for pool in replica.scheduler.allocator.pools:
-            pool.forget_content()
+        replica.scheduler.allocator.forget_content()

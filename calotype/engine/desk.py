@@ -43,7 +43,7 @@ class Desk:
         replica = replica or routing.choose_replica(self.replicas, request)
         request.kv_sender_info = routing.choose_sender(self.replicas, replica, request)
         try:
-            replica.scheduler.add_request(request, alone=ticket in self._suspects)
+            replica.scheduler.add_request(request, alone=ticket in self._suspects, needs_room=ticket.needs_room)
         except (ValueError, TypeError) as error:
             self.end(ticket, DiffusionOutput.from_error(InvalidRequestError(str(error))))
             return
@@ -101,7 +101,9 @@ class Desk:
             self.tickets[decoded.output.request_id].result = decoded.output.result
             self._answer(replica, replica.scheduler.take_due())
 
-    def evacuate(self, replica: Replica, suspects: Collection[str], blamed: Collection[str], cause: str) -> None:
+    def evacuate(
+        self, replica: Replica, suspects: Collection[str], blamed: Collection[str], cause: str, out_of_memory: bool
+    ) -> None:
         """Run a failed replica's requests again. `suspects` were running; those `blamed` are known to be at fault."""
         orphans = replica.scheduler.give_away_all()
         replica.scheduler.initialize(replica.scheduler.capacity)
@@ -115,7 +117,8 @@ class Desk:
             elif ticket.result is not None:
                 self.end(ticket, ticket.result)
             elif request.request_id in blamed:
-                self.end(ticket, DiffusionOutput.from_error(GenerationError(cause)))
+                if not (out_of_memory and self._retry_with_room(replica, ticket)):
+                    self.end(ticket, DiffusionOutput.from_error(GenerationError(cause)))
             elif ticket.workers_lost >= _WORKERS_A_REQUEST_MAY_KILL:
                 error = GenerationError(f"this request has twice stopped a worker while running alone: {cause}")
                 self.end(ticket, DiffusionOutput.from_error(error))
@@ -133,6 +136,16 @@ class Desk:
             "request %s %s after %.2f s%s", request_id, outcome, seconds, f": {output.error}" * bool(output.error)
         )
 
+    def _retry_with_room(self, replica: Replica, ticket: Ticket) -> bool:
+        """Run a request that ran out of memory once more, if the pool has memory to give it."""
+        if ticket.needs_room or not replica.scheduler.can_make_room_for(ticket.request):
+            return False
+        logger.info("request %s is short of memory, so the K/V pool shrinks while it runs", ticket.request.request_id)
+        ticket.needs_room = True
+        ticket.result = None
+        self.place(ticket)
+        return True
+
     def _is_live(self, replica: Replica, request_id: str) -> bool:
         state = replica.scheduler.get_request_state(request_id)
         return state is not None and not state.is_finished()
@@ -141,6 +154,9 @@ class Desk:
         for request_id in due:
             state, ticket = replica.scheduler.pop_request_state(request_id), self.tickets[request_id]
             replica.decoding.pop(request_id, None)
+            ran_out = state.status is Status.FINISHED_ERROR and ticket.result and ticket.result.out_of_memory
+            if ran_out and self._retry_with_room(replica, ticket):
+                continue
             if state.status is Status.FINISHED_COMPLETED:
                 self.end(ticket, ticket.result or DiffusionOutput())
             else:

@@ -36,7 +36,7 @@ from calotype.models.registry import planner_class
 from calotype.outputs import DiffusionOutput, RequestOutput
 from calotype.plugins import import_class
 from calotype.request import DiffusionRequest
-from calotype.scheduler import BaseScheduler, RequestScheduler, StepScheduler
+from calotype.scheduler import BaseScheduler, Capacity, RequestScheduler, StepScheduler
 
 logger = logging.getLogger("calotype.engine")
 
@@ -121,31 +121,41 @@ class DiffusionEngine:
     def _allocate_pages(self) -> None:
         config, loaded = self.od_config, self._loop.loaded.result()
         self.planner.adopt_report(loaded.report)
-
-        def allocate(num_pages: int) -> None:
-            capacity = startup.capacity(config, self.planner, loaded, num_pages)
-            self._loop.ask(functools.partial(self._loop.allocate, capacity)).result()
-
         if num_pages := config.kv_cache_pages or loaded.default_pages:
             if config.gpu_memory_utilization != DiffusionConfig.gpu_memory_utilization:
                 logger.warning("gpu_memory_utilization has no effect: the pool is fixed at %d page(s)", num_pages)
-            allocate(num_pages)
+            self._allocate(num_pages)
             return
-        startup_logger.info("measuring memory")
         heavy = self._plan(startup.heavy_request(self.planner, "size"), limited=False)
-        budget = startup.capacity(config, self.planner, loaded, 1).token_budget
+        self._allocate(1)
+        max_pages = max(self._affordable_pages(), startup.pages_needed(heavy, config.page_size))
+        self._allocate(self._usual_pages(heavy, max_pages), max_pages)
+
+    def _usual_pages(self, heavy: DiffusionRequest, max_pages: int) -> int:
+        """As many as the family has use for, unless `heavy`, a request of the default size, needs their memory."""
+        config = self.od_config
+        useful = startup.useful_pages(heavy, config)
+        harmless = max(1, max_pages // 10)  # too few to be worth a measurement
+        if useful <= harmless:
+            return useful
+        startup_logger.info("measuring memory")
+        budget = self._allocate(1, max_pages).token_budget
         copies = max(1, min(config.max_num_seqs, budget // heavy.plan.step_tokens))
-        needed = copies * max(1, startup.pages_needed(heavy, config.page_size))
-        allocate(needed)
         if failure := self._run_own_requests(heavy, copies):
-            raise EngineDeadError(
-                f"the engine could not start: while measuring memory with a request of the default size, "
-                f"{failure.error}; setting kv_cache_pages skips this"
-            )
-        affordable = min(self._call("_affordable_pages").result())
+            logger.warning("a request of the default size fails here, though others may work: %s", failure.error)
+            return harmless
+        needed, affordable = startup.pages_needed(heavy, config.page_size), self._affordable_pages()
         if affordable < needed:
             logger.warning("the model fills more than gpu_memory_utilization, so the pool has only %d pages", needed)
-        allocate(max(affordable, needed))
+        return min(useful, max(affordable, needed))
+
+    def _allocate(self, num_pages: int, max_pages: int = 0) -> Capacity:
+        capacity = startup.capacity(self.od_config, self.planner, self._loop.loaded.result(), num_pages, max_pages)
+        self._loop.ask(functools.partial(self._loop.allocate, capacity)).result()
+        return capacity
+
+    def _affordable_pages(self) -> int:
+        return min(self._call("_affordable_pages").result())
 
     def run_startup_warmup(self) -> None:
         """Send a small request through every replica. If it fails, the engine closes."""

@@ -125,6 +125,11 @@ def _worker_environment(config: DiffusionConfig) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     fixed = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # On a GPU, transformers would download kernels for an encoder as it loads it, and run them.
+    if config.trust_remote_code:
+        defaults["USE_HUB_KERNELS"] = "0"
+    else:
+        fixed["USE_HUB_KERNELS"] = "0"
     if config.num_threads is not None:
         fixed |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(config.num_threads))
     return {name: value for name, value in defaults.items() if name not in os.environ} | fixed

@@ -192,10 +192,11 @@ class BusyLoop:
                 self.desk.account_decode(replica, message)
             case Reply():
                 self.calls.answer(replica, worker.rank, message)
-            case Broken(cause, error_type, failed):
+            case Broken(cause, error_type, failed, out_of_memory):
                 if error_type == "InvalidRequestError" and not self.recovers:
                     self.stop(InvalidRequestError(cause))
-                self._recover(replica, f"worker {worker.rank} failed while {self._doing(worker)}: {cause}", failed)
+                cause = f"worker {worker.rank} failed while {self._doing(worker)}: {cause}"
+                self._recover(replica, cause, failed, out_of_memory)
             case _:
                 self._advance_start(replica, worker, message)
 
@@ -275,7 +276,7 @@ class BusyLoop:
         ranks = " or ".join(str(worker.rank) for worker in late)
         self._recover(replica, f"worker {ranks} hung while {self._doing(late[0])}: nothing within {limit} s")
 
-    def _recover(self, replica: Replica, cause: str, blamed: Collection[str] = ()) -> None:
+    def _recover(self, replica: Replica, cause: str, blamed: Collection[str] = (), out_of_memory: bool = False) -> None:
         """Restart a whole replica: after losing one rank, its collectives cannot be trusted."""
         if not self.recovers:
             self.stop(EngineDeadError(f"the engine could not start: {cause}"))
@@ -301,7 +302,7 @@ class BusyLoop:
             restarts = replica.health is Health.DOWN
             logger.warning("%s replica %d: %s", "restarting" if restarts else "giving up", replica.index, cause)
             self.desk.stats.restarts += restarts
-            self.desk.evacuate(replica, suspects, blamed, cause)
+            self.desk.evacuate(replica, suspects, blamed, cause, out_of_memory)
 
     def _wind_down(self) -> None:
         assert self.error is not None

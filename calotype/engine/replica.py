@@ -108,6 +108,9 @@ class Replica:
             output = self.scheduler.poll_output()
         for new in output.scheduled_new_reqs:
             validate_new_request_data_identity(new)
+        if output.kv_pool_pages is not None:
+            for worker in self.workers:
+                worker.pool = None  # until each has sent its new one
         self.mark_busy()
         self.in_flight.append(output)
         self._executor.broadcast(self.workers, Step(output))

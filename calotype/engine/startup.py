@@ -23,6 +23,7 @@ RESERVED_ID_PREFIX = "calotype-startup-"
 # (token budget, tokens from which a forward is efficient). Matrix products saturate a core at a few dozen rows
 # and a large GPU at about a thousand; beyond the budget, batching only makes everyone wait.
 _TOKENS = {"cpu": (1024, 128), "cuda": (8192, 1024)}
+_HEAVY_PREFIXES = 8
 
 
 def check_layout(config: DiffusionConfig, planner: Planner) -> None:
@@ -49,11 +50,12 @@ def check_layout(config: DiffusionConfig, planner: Planner) -> None:
         )
 
 
-def capacity(config: DiffusionConfig, planner: Planner, loaded: Loaded, num_pages: int) -> Capacity:
+def capacity(config: DiffusionConfig, planner: Planner, loaded: Loaded, num_pages: int, max_pages: int) -> Capacity:
     budget, efficient = _TOKENS[loaded.device.partition(":")[0]]
     ranks = config.replica_size  # each computes its share of a forward
     budget = config.max_num_batched_tokens or budget * ranks
-    return Capacity(num_pages, budget, efficient * ranks, tuple(loaded.cache_roles), planner.per_row_fields)
+    roles = tuple(loaded.cache_roles)
+    return Capacity(num_pages, budget, efficient * ranks, roles, planner.per_row_fields, max_pages)
 
 
 def warmup_request(config: DiffusionConfig, planner: Planner, name: str) -> DiffusionRequest | None:
@@ -75,7 +77,12 @@ def heavy_request(planner: Planner, name: str) -> DiffusionRequest:
 def pages_needed(request: DiffusionRequest, page_size: int) -> int:
     sequences = request.diffusion_kv_requests
     lengths = [s.prefix_len for s in sequences] + [context.num_tokens for s in sequences for context in s.contexts]
-    return sum(pages_for(length, page_size) for length in lengths)
+    return max(1, sum(pages_for(length, page_size) for length in lengths))
+
+
+def useful_pages(heavy: DiffusionRequest, config: DiffusionConfig) -> int:
+    """The prefixes of several heavy requests, running or cached, and at least a page for every resident request."""
+    return max(_HEAVY_PREFIXES * pages_needed(heavy, config.page_size), config.max_resident_requests)
 
 
 def _request(planner: Planner, name: str, arguments: dict[str, Any], side: int) -> DiffusionRequest:

@@ -25,6 +25,7 @@ class Ticket:
     done: bool = False
 
     workers_lost: int = 0  # while it ran alone
+    needs_room: bool = False  # it has run out of memory once
 
     # A request that runs again repeats its steps and chunks. The caller sees each once.
     chunks_decoded: int = 0

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import uuid
 import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import torch
@@ -21,12 +23,14 @@ from calotype.ipc import process
 # An importer decrements the counter of this name when it lets go. Torch ignores one that does not exist.
 _NO_COUNTER = b"/calotype-no-counter"
 _exported: dict[str, torch.Tensor] = {}
+_counter_files: set[Path] = set()
 
 
 def export(tensor: torch.Tensor) -> TensorHandle:
     """Share a non-empty contiguous tensor. Importers wait for the work queued on it so far, and no later work."""
     device, memory, size, offset, counter, counter_offset, event, event_sync = tensor.untyped_storage()._share_cuda_()
     torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
+    _counter_files.add(Path("/dev/shm", counter.decode().lstrip("/")))
     skipped = int(tensor.storage_offset()) * tensor.element_size()
     address = CudaAddress(_uuid(device), memory, size - skipped, offset + skipped, event or b"", bool(event_sync))
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -36,8 +40,12 @@ def export(tensor: torch.Tensor) -> TensorHandle:
     return handle
 
 
-def attach(handle: TensorHandle) -> torch.Tensor:
-    """The exporter's memory itself, valid only while the exporter holds the handle."""
+def attach(handle: TensorHandle, device: torch.device | None = None) -> torch.Tensor:
+    """The exporter's memory itself, valid only while the exporter holds the handle.
+
+    With `device`, that GPU maps it as a peer. Otherwise this process opens a context on the exporter's GPU,
+    which takes some hundred MiB there.
+    """
     if handle.key in _exported:  # CUDA refuses to open a handle in the process that made it
         return _exported[handle.key]
     address = handle.cuda
@@ -47,9 +55,13 @@ def attach(handle: TensorHandle) -> torch.Tensor:
         raise RuntimeError(f"the tensor is on GPU {address.gpu_uuid}, which this process cannot see")
     if handle.nbytes > address.size:
         raise ValueError("the tensor handle is larger than its allocation")
+    owner = devices[address.gpu_uuid]
+    reader = owner if device is None else device.index
+    if reader != owner and not torch.cuda.can_device_access_peer(reader, owner):
+        raise RuntimeError(f"cuda:{reader} has no peer access to cuda:{owner}")
     torch.cuda.init()
     storage = torch.UntypedStorage._new_shared_cuda(
-        devices[address.gpu_uuid],
+        reader,
         address.memory,
         address.size,
         address.offset,
@@ -62,9 +74,24 @@ def attach(handle: TensorHandle) -> torch.Tensor:
     return empty.set_(storage, 0, handle.shape, torch.empty(handle.shape, device="meta").stride())
 
 
-@functools.cache
 def works(device: torch.device) -> bool:
     """Whether another process can really read this one's tensors. Some allocators and containers forbid it."""
+    return start_probe(device).result()
+
+
+@functools.cache
+def start_probe(device: torch.device) -> Future[bool]:
+    """The probe takes seconds and a second CUDA context, so it runs once, and only for those who need IPC."""
+    return ThreadPoolExecutor(1, "cuda-ipc-probe").submit(_probe, device)
+
+
+def remove_counter_files() -> None:
+    """For a process that is about to skip torch's teardown, which would have removed them."""
+    for path in list(_counter_files):
+        path.unlink(missing_ok=True)
+
+
+def _probe(device: torch.device) -> bool:
     try:
         handle = export(torch.arange(8, device=device))
     except RuntimeError:

@@ -157,6 +157,8 @@ class Loaded(Message):
     cache_roles: list[str]
     default_pages: int | None
     report: dict[str, Any] = {}
+    attention_timings: dict[str, float] = {}
+    fused_chains: bool = False
 
 
 class PoolReady(Message):
@@ -199,6 +201,7 @@ class Broken(Message):
     error: str
     error_type: str | None = None
     failed: list[str] = []
+    out_of_memory: bool = False
 
 
 FromClient = Hello | Submit | Abort | Call | Control | CancelCall | Release | Shutdown

@@ -65,14 +65,14 @@ def read_tensor(handle: TensorHandle) -> torch.Tensor:
     return tensor
 
 
-def attach_tensor(handle: TensorHandle, *, writable: bool = False) -> torch.Tensor:
-    """The owner's live memory, not a copy."""
+def attach_tensor(handle: TensorHandle, *, writable: bool = False, device: torch.device | None = None) -> torch.Tensor:
+    """The owner's live memory, not a copy. `device` is the GPU that will read it, if it is another GPU's."""
     import torch
 
     if handle.cuda is not None:
         from calotype.ipc import cuda
 
-        return cuda.attach(handle)
+        return cuda.attach(handle, device)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
         flat = torch.frombuffer(memfd.attach(handle, writable=writable), dtype=getattr(torch, handle.dtype))
     return flat.view(handle.shape)

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from calotype.cycle import DiffusionSchedulerOutput, NewRequestData, kv_load_id, validate_new_request_data_identity
-from calotype.ipc.messages import Message, Progress, StepDone
-from calotype.kv import ContextAllocation, SequenceAllocation
+from calotype.ipc import cuda
+from calotype.ipc.messages import Message, PoolReady, Progress, StepDone
+from calotype.kv import ContextAllocation, DiffusionKVMetadata, SequenceAllocation
 from calotype.models.family import NativeFamily
 from calotype.models.state import (
     DiffusionRequestState,
@@ -49,6 +50,7 @@ class CycleExecutor:
         self._is_native = isinstance(runner.family, NativeFamily)
         self._requests: dict[str, DiffusionRequest] = {}  # outlive their states, until the scheduler says finished
         self._without_pages: set[str] = set()
+        self._pages_owed: int | None = None  # the size of a pool that the scheduler counts on and is still to be made
 
     def execute(self, output: DiffusionSchedulerOutput) -> None:
         """Run the cycle and, on the leader, send its answer."""
@@ -58,8 +60,14 @@ class CycleExecutor:
         with self._background.stepping:
             self._validate(output)
             self._drop(output)
+            pool_fault = self._provide_pool(output)
             loads = runner.connector.advance(output) if self._is_native else {}
-            deferred = self._compute(output)
+            deferred = []
+            if pool_fault is None:
+                deferred = self._compute(output)
+            else:
+                for data in output.scheduled_new_reqs:
+                    stepper.fail(self._admit(data), pool_fault)
         entries = [stepper.entries[id_] for id_ in output.scheduled_request_ids if id_ in stepper.entries]
         if runner.grid.is_leader:
             seconds, decoding = time.perf_counter() - started, [state.request_id for state in deferred]
@@ -95,9 +103,31 @@ class CycleExecutor:
         if self._is_native and (output.finished_req_ids or output.preempted_req_ids):
             self._runner.denoiser.remove([*output.finished_req_ids, *output.preempted_req_ids])
 
+    def _provide_pool(self, output: DiffusionSchedulerOutput) -> Fault | None:
+        """Resize the pool if told to. If any rank lacks the memory, this cycle fails and the next one tries again."""
+        runner, fault = self._runner, None
+        self._pages_owed = output.kv_pool_pages or self._pages_owed
+        if self._pages_owed is None or not output.scheduled_new_reqs:
+            return None
+        try:
+            pool = runner.allocate_pool(self._pages_owed)
+        except Exception as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            fault = Fault.of(error, "allocating K/V pages", runner.rank)
+        if agreed := next(filter(None, runner.grid.control.gather_values(fault)), None):
+            return Fault(*agreed)
+        self._pages_owed = None
+        self._send(PoolReady(pool))
+        return None
+
     def _compute(self, output: DiffusionSchedulerOutput) -> list[State]:
         """Returns the requests whose decode is left for the background."""
-        new = [self._admit(data) for data in output.scheduled_new_reqs]
+        new = []
+        for data in output.scheduled_new_reqs:
+            new.append(self._admit(data))
+            if data.diffusion_kv_metadata is not None:
+                self._install(new[-1], data.diffusion_kv_metadata)
         if not self._is_native:
             if new:
                 self._run_pipeline(new, output.step_id)
@@ -127,17 +157,20 @@ class CycleExecutor:
                 plan=request.plan,
                 loras=request.loras,
             )
-        state = runner.states[data.request_id]
-        if (metadata := data.diffusion_kv_metadata) is not None:
-            runner.denoiser.install(metadata, 1 + state.sampling.do_classifier_free_guidance)
-            state.stored = {}
-            extents: tuple[SequenceAllocation | ContextAllocation, ...] = (*metadata.sequences, *metadata.contexts)
-            for position, extent in enumerate(extents):
-                received = runner.connector.outcomes.get(kv_load_id(metadata.allocation_generation, position))
-                present = extent.num_computed_tokens if received else extent.cached_prefix_len
-                key = extent.sequence_id if isinstance(extent, SequenceAllocation) else extent.context_id
-                state.stored[key] = present
-        return state
+        if request.sampling_params.output_device == "cuda" and runner.device.type == "cuda" and runner.grid.is_leader:
+            cuda.start_probe(runner.device)
+        return runner.states[data.request_id]
+
+    def _install(self, state: State, metadata: DiffusionKVMetadata) -> None:
+        runner = self._runner
+        runner.denoiser.install(metadata, 1 + state.sampling.do_classifier_free_guidance)
+        state.stored = {}
+        extents: tuple[SequenceAllocation | ContextAllocation, ...] = (*metadata.sequences, *metadata.contexts)
+        for position, extent in enumerate(extents):
+            received = runner.connector.outcomes.get(kv_load_id(metadata.allocation_generation, position))
+            present = extent.num_computed_tokens if received else extent.cached_prefix_len
+            key = extent.sequence_id if isinstance(extent, SequenceAllocation) else extent.context_id
+            state.stored[key] = present
 
     def _unfinished(self, states: Sequence[State | None]) -> list[State]:
         entries = self._stepper.entries

@@ -59,6 +59,12 @@ class Denoiser:
             self._own.pop(request_id, None)
         self.forget_batches()
 
+    def spare_pool_bytes(self, state: DiffusionRequestState) -> int:
+        """What the pool would give back if it held this request's pages alone."""
+        assert self._backend.kv_cache_config is not None
+        own_pages = max(1, self._allocations[state.request_id].num_pages)
+        return (self._backend.kv_cache_config.num_blocks - own_pages) * self._backend.page_bytes()
+
     def forget_batches(self) -> None:
         self._packer.forget()
         self.activate = self._step_activation

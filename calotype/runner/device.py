@@ -13,6 +13,7 @@ from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 
 _CPU_PAGES = 512
+_MARGIN = 0.05
 
 
 def choose_device(config: DiffusionConfig, rank: int) -> torch.device:
@@ -49,6 +50,18 @@ def spare_bytes(device: torch.device, utilization: float) -> int:
     torch.cuda.synchronize(device)
     free, total = torch.cuda.mem_get_info(device)
     return int(free - total * (1 - utilization))  # torch still holds its peak: nothing has emptied its cache
+
+
+def free_bytes(device: torch.device) -> int:
+    """What new tensors could take of a GPU: its free memory, and what torch has cached."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def margin_bytes(device: torch.device) -> int:
+    """What no plan may count on. Torch's cache fragments, and cuDNN takes more workspace at some times than others."""
+    _, total = torch.cuda.mem_get_info(device)
+    return int(_MARGIN * total)
 
 
 def take_peak_mb(device: torch.device) -> float:

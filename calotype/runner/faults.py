@@ -15,10 +15,12 @@ logger = logging.getLogger(__name__)
 _LONGEST_CAUSE = 1000  # a compiler's errors run to pages, and the log has them whole
 _ADVICE = {
     "encode": "use fewer or smaller reference pictures",
-    "denoise": "use a smaller size, fewer frames or outputs, a smaller kv_cache_pages, or sequence_parallel_size",
-    "decode": "pass vae_tiling=True, or use a smaller size",
-    "the pipeline": "pass vae_tiling=True, or use a smaller size or fewer outputs",
+    "denoise": "use a smaller size, fewer frames or outputs, or sequence_parallel_size",
+    "decode": "use a smaller size, or fewer frames or outputs",
+    "the pipeline": "use a smaller size or fewer outputs",
+    "allocating K/V pages": "use fewer or smaller reference pictures, or free the GPU of other programs",
 }
+_STAGES_THAT_DECODE = ("decode", "the pipeline")
 
 
 class Fault(NamedTuple):
@@ -26,26 +28,29 @@ class Fault(NamedTuple):
 
     error_type: str
     message: str
-    out_of_memory: bool
+    out_of_memory: bool = False
+    stage: str = ""
 
     @classmethod
     def of(cls, error: Exception, stage: str, rank: int) -> Fault:
         if isinstance(error, CalotypeError):
-            return cls(error_name(error), describe(error), False)
+            return cls(error_name(error), describe(error))
         if not (out_of_memory := is_out_of_memory(error)):
             logger.error("%s failed", stage, exc_info=error)
-        advice = f"; {_ADVICE[stage]}" if out_of_memory and stage in _ADVICE else ""
         what = "ran out of memory" if out_of_memory else "failed"
-        return cls(
-            "GenerationError",
-            f"{stage} {what} on rank {rank} ({describe(error)[:_LONGEST_CAUSE]}){advice}",
-            out_of_memory,
-        )
+        message = f"{stage} {what} on rank {rank} ({describe(error)[:_LONGEST_CAUSE]})"
+        return cls("GenerationError", message, out_of_memory, stage)
 
     def output(self, sampling: DiffusionSamplingParams) -> DiffusionOutput:
         message = self.message
         if self.out_of_memory:
-            size = "x".join(str(side) for side in (sampling.width, sampling.height, sampling.num_frames) if side)
-            count = sampling.num_outputs_per_prompt or 1
-            message = f"{count} output(s) of {size or 'the default size'} do not fit even alone: {message}"
-        return DiffusionOutput(error=message, error_type=self.error_type)
+            advice = _ADVICE[self.stage]
+            if self.stage in _STAGES_THAT_DECODE and not sampling.vae_tiling:
+                advice = f"pass vae_tiling=True, or {advice}"
+            message = f"{describe_outputs(sampling)} do not fit even alone: {message}; {advice}"
+        return DiffusionOutput(error=message, error_type=self.error_type, out_of_memory=self.out_of_memory)
+
+
+def describe_outputs(sampling: DiffusionSamplingParams) -> str:
+    size = "x".join(str(side) for side in (sampling.width, sampling.height, sampling.num_frames) if side)
+    return f"{sampling.num_outputs_per_prompt or 1} output(s) of {size or 'the default size'}"

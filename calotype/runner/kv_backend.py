@@ -134,6 +134,13 @@ class DiffusionKVModelRunnerBackend:
         for layer in self._layers.values():
             layer.kv_cache = None
 
+    def resize_kv_cache(self, num_blocks: int) -> None:
+        """Give a released cache an empty pool of another size. If memory runs out, it stays released."""
+        adapter = self.get_paged_attention_adapter()
+        config = KVCacheConfig(num_blocks, adapter.kv_cache_config.groups)
+        self._allocate_pool(config)
+        self.kv_cache_config = adapter.kv_cache_config = config
+
     def refresh_block_table_layout(self) -> None:
         """After a wake-up: make prepared batches stale and, if the pool was released, allocate and bind it."""
         if self.kv_cache_config is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from calotype.attention import ops, select_backend
+from calotype.attention import AttentionBackend
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
@@ -27,6 +26,7 @@ from calotype.models.state import DiffusionRequestState
 from calotype.plugins import import_class
 from calotype.runner import device as devices
 from calotype.runner.denoiser import Denoiser, Predictions
+from calotype.runner.kernels import choose_kernels
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.parallel import RankGrid
 from calotype.runner.transfer import KVConnector
@@ -71,8 +71,6 @@ class DiffusionModelRunner:
 
     def load_model(self, checkpoint: Checkpoint, announce: Callable[[str], None]) -> Loaded:
         config, grid = self.od_config, self.grid
-        if self.device.type == "cuda" and grid.is_leader:  # the probe takes seconds, which no request should wait for
-            threading.Thread(target=cuda.works, args=(self.device,), daemon=True).start()
         announce("importing diffusers")
         planner = planner_class(checkpoint.pipeline, config.family)
         family_class = import_class(planner.family, Family)
@@ -81,15 +79,17 @@ class DiffusionModelRunner:
         dtype = str(self.dtype).removeprefix("torch.")
         loaded = Loaded(str(self.device), dtype, "diffusers", [], 1, self.family.report())
         if isinstance(self.family, NativeFamily):
-            layers = self.family.attention_layers()
-            head_size = max(layer.head_size for layer in layers.values())
-            self._attention = select_backend(config.attention_backend, self.device, self.dtype, head_size)
-            ops.use_triton(self._attention.name == "triton")
+            if self.device.type == "cuda":
+                announce("choosing kernels")
+            layers = self.family.attention_layers().values()
+            kernels = choose_kernels(config, planner, checkpoint, layers, self.device, self.dtype)
             self.loras = LoRACache(self.family, config.max_loras)
             if config.compile:
                 self._compile()
-            self.kv_backend = self._new_kv_backend()
-            loaded.attention_backend = self._attention.name
+            self.kv_backend = self._new_kv_backend(kernels.attention)
+            loaded.attention_backend = kernels.attention.name
+            loaded.attention_timings = kernels.timings
+            loaded.fused_chains = kernels.fused_chains
             loaded.cache_roles = self._cache_roles()
             if planner.stores_kv:
                 loaded.default_pages = devices.default_pages(
@@ -111,7 +111,9 @@ class DiffusionModelRunner:
         self.kv_backend.release_kv_cache()
         self._pool_handle = None
         devices.release_cached_memory(self.device)
-        self.kv_backend = self._new_kv_backend()
+        if self.kv_backend.kv_cache_config is not None:
+            self.kv_backend.resize_kv_cache(num_pages)
+            return self._shared_pool()
         layers = self.family.attention_layers()
         groups = [
             KVCacheGroup(role, tuple(name for name, layer in layers.items() if layer.cache_role == role))
@@ -125,12 +127,12 @@ class DiffusionModelRunner:
     def _cache_roles(self) -> list[str]:
         return sorted({layer.cache_role for layer in self.family.attention_layers().values()})
 
-    def _new_kv_backend(self) -> DiffusionKVModelRunnerBackend:
+    def _new_kv_backend(self, attention: AttentionBackend) -> DiffusionKVModelRunnerBackend:
         config, dtype = self.od_config, str(self.dtype).removeprefix("torch.")
         backend = DiffusionKVModelRunnerBackend(
             config,
             self.device,
-            attn_backend=self._attention,
+            attn_backend=attention,
             head_parallel_size=config.tensor_parallel_size * config.sequence_parallel_size,
             allocate=self._allocate_shareable if config.data_parallel_size > 1 else None,
         )

@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from calotype.attention import DiffusionPagedAttentionAdapter, DiffusionPagedAttentionRow, FullAttentionSpans
+from calotype.attention.plan import upload
 from calotype.models.batch import PackedBatch, Segment, TokenLayout
 from calotype.models.layers import Transformer
 from calotype.models.state import DiffusionRequestState
@@ -105,7 +107,7 @@ class Packer:
         for stream, pieces in packing.pieces.items():
             parts = [_features(segments[number], start, stop) for number, start, stop in pieces]
             inputs[stream] = parts[0] if len(parts) == 1 else torch.cat(parts)
-        times = torch.tensor(list(slot_of), dtype=torch.float32).to(self._device, non_blocking=True)
+        times = upload(np.array(list(slot_of), np.float32), self._device)
         attention = PackedAttention(adapter, packing.spans, self._group, packing.lengths)
         return PackedBatch(inputs, times, packing.layout, attention), packing
 
@@ -131,7 +133,7 @@ class Packer:
             return torch.tensor(values).repeat_interleave(counts)
 
         def send(tensor: Tensor) -> Tensor:
-            return tensor.to(self._device, non_blocking=True)
+            return upload(tensor, self._device)
 
         streams = per_token([list(pieces).index(segments[number].stream) for number, _, _ in fresh])[mine]
         token_slots = per_token([slots[number] for number, _, _ in fresh])[mine]

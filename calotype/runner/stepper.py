@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,9 +23,11 @@ from calotype.outputs import DiffusionOutput, Media, RunnerOutput
 from calotype.request import Inputs
 from calotype.runner import device as devices
 from calotype.runner.background import BackgroundDecoder, is_large_decode
+from calotype.runner.decode_check import DecodeCheck
 from calotype.runner.faults import Fault
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.parallel import CollectiveError, OutOfStepError
+from calotype.runner.timing import StageTimer, read_timers
 
 State = DiffusionRequestState
 
@@ -32,9 +35,10 @@ State = DiffusionRequestState
 class ForwardFailedAloneError(RuntimeError):
     """Other ranks are stuck in the forward that failed here, so the replica must restart."""
 
-    def __init__(self, message: str, blamed: list[str]) -> None:
+    def __init__(self, message: str | None, blamed: list[str], out_of_memory: bool) -> None:
         super().__init__(message)
         self.blamed = blamed
+        self.out_of_memory = out_of_memory
 
 
 class Stepper:
@@ -58,7 +62,18 @@ class Stepper:
 
         encodable = self._each(states, "encode", encode, repeatable=True)
         shared = {state: self._grid.share(encoded.get(state, {})) for state in encodable}
-        self._each(encodable, "encode", lambda state: runner.native.prepare_encode(state, shared[state]))
+        prepared = self._each(encodable, "encode", lambda state: runner.native.prepare_encode(state, shared[state]))
+        if runner.device.type == "cuda":
+            self._each(prepared, "decode", self._check_decode)
+
+    @functools.cached_property
+    def _decode_check(self) -> DecodeCheck:
+        return DecodeCheck(self._runner.native)
+
+    def _check_decode(self, state: State) -> None:
+        if self._grid.is_leader and not self._decode_check.surely_fits(state):
+            with self._background.paused():
+                self._decode_check.require_room(state, self._runner.denoiser.spare_pool_bytes(state))
 
     def step(self, states: Sequence[State], *, may_defer: bool) -> list[State]:
         """One step for each request. Returns those whose decode is left for the background."""
@@ -92,6 +107,7 @@ class Stepper:
         return deferred
 
     def decode(self, state: State) -> DiffusionOutput:
+        read_timers(state)
         started = time.perf_counter()
         output = to_output(state, self._runner.decode(state))
         merge_stage_durations(state, {"decode": time.perf_counter() - started})
@@ -115,7 +131,7 @@ class Stepper:
         """A failed forward fails its batch, unless memory was short: then halves run, and a lone request runs alone."""
         runner, fault = self._runner, None
         self.forwards += 1
-        started = time.perf_counter()
+        timer = StageTimer("denoise", runner.device)
         try:
             predictions = runner.forward(states)
         except CollectiveError:
@@ -127,11 +143,12 @@ class Stepper:
         except OutOfStepError:
             assert fault is not None
             blamed = [] if fault.out_of_memory and len(states) > 1 else [state.request_id for state in states]
-            raise ForwardFailedAloneError(fault.message, blamed) from None
+            message = fault.output(states[0].sampling).error if blamed else fault.message
+            raise ForwardFailedAloneError(message, blamed, fault.out_of_memory) from None
         if agreed is None:
             guided = runner.denoiser.commit(states, predictions)
+            self._charge(states, timer)
             self._pace()
-            self._charge(states, "denoise", started)
             return dict(zip(states, guided, strict=True))
         fault = Fault(*agreed)
         if fault.out_of_memory:
@@ -179,26 +196,26 @@ class Stepper:
         return [state for state in states if state.request_id not in faults]
 
     def _attempt(self, work: Callable[[State], None], state: State, stage: str) -> Fault | None:
-        started = time.perf_counter()
+        timer = StageTimer(stage, self._runner.device)
         try:
             work(state)
         except CollectiveError:
             raise
         except Exception as error:
             return Fault.of(error, stage, self._runner.rank)
-        self._charge(() if stage == "decode" else (state,), stage, started)  # `decode` times itself, on either thread
+        self._charge(() if stage == "decode" else (state,), timer)  # `decode` times itself, on either thread
         return None
 
     def fail(self, state: State, fault: Fault) -> None:
         self._runner.check_device()
         self.entries[state.request_id] = RunnerOutput(state.request_id, None, True, fault.output(state.sampling))
 
-    def _charge(self, states: Sequence[State], stage: str, started: float) -> None:
+    def _charge(self, states: Sequence[State], timer: StageTimer) -> None:
         """Charge a stage in full to each of `states`, with whatever finer stages the family recorded in it."""
-        durations = consume_pipeline_stage_durations(self._runner.family)
-        durations[stage] = time.perf_counter() - started
-        for state in states:
-            merge_stage_durations(state, durations)
+        timer.charge(states)
+        if finer := consume_pipeline_stage_durations(self._runner.family):
+            for state in states:
+                merge_stage_durations(state, finer)
 
 
 def read_inputs(inputs: Inputs) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -58,7 +59,9 @@ class KVConnector:
         self._backend, self._grid, self._read_pages = backend, grid, read_pages
         self._stream = devices.side_stream(backend.device)
         self._copies: dict[str, _Copy] = {}
-        self._senders: dict[str, Tensor] = {}
+        # Opening and closing another GPU's memory both block, so neither happens on the stepping thread.
+        self._opener = ThreadPoolExecutor(1, "open-sender")
+        self._senders: dict[str, Tensor] = {}  # used by the opener alone
         self.outcomes: dict[str, bool] = {}
         """Loads that have ended on all ranks, until they are retired."""
 
@@ -68,7 +71,8 @@ class KVConnector:
             if self.outcomes.pop(load_id, None) is None:
                 raise ValueError(f"{load_id} cannot be retired: it is unknown or still in flight")
         if output.kv_prefetch_job is not None:
-            self._open_early(output.kv_prefetch_job["kv_sender_info"])
+            # If this fails, so will its loads, which report it.
+            self._opener.submit(self._open, output.kv_prefetch_job["kv_sender_info"], self._grid.guidance.rank)
         for metadata in (output.kv_connector_metadata, output.kv_prefetch_connector_metadata):
             for load in metadata.loads if metadata is not None else ():
                 self._start(load)
@@ -84,7 +88,7 @@ class KVConnector:
         self.outcomes |= ended
         self._copies = {load_id: copy for load_id, copy in self._copies.items() if load_id not in ended}
         if not self._copies:
-            self._senders = {}  # an open pool would outlive its owner
+            self._opener.submit(self._senders.clear)  # an open pool would outlive its owner
         return ended
 
     def _start(self, load: KVLoad) -> None:
@@ -98,14 +102,14 @@ class KVConnector:
         threading.Thread(target=self._pull, args=(load, copy, queued), daemon=True).start()
 
     def _pull(self, load: KVLoad, copy: _Copy, queued: torch.cuda.Event | None) -> None:
-        device, pool = self._backend.device, self._backend.pool
+        pool = self._backend.pool
         try:
             assert pool is not None
-            pid, source = self._open(load.kv_sender_info, load.source_group)
+            pid, source = self._opener.submit(self._open, load.kv_sender_info, load.source_group).result()
             for first in range(0, len(load.source_pages), _PAGES_AT_ONCE):
                 some = slice(first, first + _PAGES_AT_ONCE)
                 with devices.beside_steps(self._stream, queued):
-                    pages = self._read_pages(source, load.source_pages[some]).to(device)
+                    pages = self._read_pages(source, load.source_pages[some])
                 if not process.is_alive(pid):  # what a dead process's GPU memory holds is anyone's guess
                     raise ConnectionError("the sender has died")
                 with copy.lock, devices.beside_steps(self._stream, queued):
@@ -117,18 +121,11 @@ class KVConnector:
             logger.warning("computing a prefix that could not be copied from another replica: %s", error)
             copy.end(False)
 
-    def _open_early(self, sender: dict[str, Any]) -> None:
-        try:
-            self._open(sender, self._grid.guidance.rank)
-        except (OSError, RuntimeError):
-            logger.debug("the sender cannot be opened; its loads will fail and be computed", exc_info=True)
-
     def _open(self, sender: dict[str, Any], group: int) -> tuple[int, Tensor]:
         """The process and pool of the sender's rank that holds the same heads as this one."""
         ranks_per_group = self._grid.replica.size // self._grid.guidance.size
         rank = group * ranks_per_group + self._grid.rank % ranks_per_group
         handle = msgspec.convert(sender["pools"][rank], TensorHandle)
-        senders = self._senders
-        if handle.key not in senders:
-            senders[handle.key] = tensors.attach_tensor(handle)
-        return sender["pids"][rank], senders[handle.key]
+        if handle.key not in self._senders:
+            self._senders[handle.key] = tensors.attach_tensor(handle, device=self._backend.device)
+        return sender["pids"][rank], self._senders[handle.key]

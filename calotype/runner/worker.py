@@ -71,7 +71,7 @@ class Worker:
                 self._serve()
             return
         except ForwardFailedAloneError as error:
-            self.send(Broken(str(error), failed=error.blamed))
+            self.send(Broken(str(error), failed=error.blamed, out_of_memory=error.out_of_memory))
         except CollectiveError as error:
             time.sleep(1)  # if a peer has died, let the engine report that: it is the cause
             self.send(Broken(str(error)))

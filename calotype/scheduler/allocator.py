@@ -61,6 +61,20 @@ class PageAllocator:
     def num_held(self) -> int:
         return sum(pool.num_held for pool in self.pools)
 
+    @property
+    def num_pages(self) -> int:
+        """Of each pool."""
+        return self.pools[0].num_pages
+
+    def resize(self, num_pages: int) -> None:
+        """Start again with empty pools. No page may be held."""
+        assert not self.num_held
+        self.pools = [PagePool(num_pages) for _ in self.pools]
+
+    def forget_content(self) -> None:
+        for pool in self.pools:
+            pool.forget_content()
+
     def lay_out(self, sequences: Sequence[DiffusionKVRequest]) -> Allocation:
         """An allocation without pages yet. An unguided request goes to the group where it adds least."""
         if len(self.pools) == 1 or any(sequence.branch for sequence in sequences):

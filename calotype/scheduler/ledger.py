@@ -60,14 +60,18 @@ class RequestLedger(ABC):
         self._due: set[str] = set()
         self._finished_ids: set[str] = set()
         self._evicted_ids: set[str] = set()
+        self._resized_to: int | None = None
         self._num_live = 0
 
     @abstractmethod
     def runs_whole(self, request: DiffusionRequest) -> bool:
         """Whether one cycle computes all of `request`, rather than one step."""
 
-    def add_request(self, request: DiffusionRequest, *, alone: bool = False) -> str:
-        """Queue a planned request. With `alone` it never shares a forward."""
+    def add_request(self, request: DiffusionRequest, *, alone: bool = False, needs_room: bool = False) -> str:
+        """Queue a planned request. With `alone` it never shares a forward.
+
+        With `needs_room` it is alone too, and the pool shrinks to its own pages whenever it runs.
+        """
         request_id, sampling = request.request_id, request.sampling_params
         if not isinstance(request_id, str) or not request_id:
             raise ValueError("a request id must be a non-empty string")
@@ -85,10 +89,12 @@ class RequestLedger(ABC):
             queued_at=time.monotonic(),
             diffusion_kv_requests=request.diffusion_kv_requests,
             arrival=next(self._arrivals),
-            lane=self._queue.join_lane(request_id if alone else key),
+            lane=self._queue.join_lane(request_id if alone or needs_room else key),
             cycles_left=1 if whole else steps,
             cycle_work=request.plan.step_tokens * (steps if whole else 1),
             last_served=self._work_clock,
+            pages_needed=self._pages_needed(request),
+            needs_room=needs_room,
         )
         request.diffusion_kv_requests = ()
         self._states[request_id] = state
@@ -105,20 +111,29 @@ class RequestLedger(ABC):
         longest = max((sequence.seq_len for sequence in state.diffusion_kv_requests), default=0)
         if longest > self.od_config.max_model_len:
             return f"the request is {longest} tokens long and max_model_len is {self.od_config.max_model_len}"
-        needed = self.allocator.pages_needed(self.allocator.lay_out(state.diffusion_kv_requests))
-        if needed > self.capacity.num_pages:
+        most_pages = max(self.capacity.num_pages, self.capacity.max_pages)
+        if state.pages_needed > most_pages:
             return (
-                f"the request needs {needed} K/V pages of {self.od_config.page_size} tokens and the pool has "
-                f"{self.capacity.num_pages}; use fewer or smaller references, or raise kv_cache_pages"
+                f"the request needs {state.pages_needed} K/V pages of {self.od_config.page_size} tokens and the pool "
+                f"has {most_pages}; use fewer or smaller references, or raise kv_cache_pages"
             )
         return None
+
+    def _pages_needed(self, request: DiffusionRequest) -> int:
+        return self.allocator.pages_needed(self.allocator.lay_out(request.diffusion_kv_requests))
+
+    def can_make_room_for(self, request: DiffusionRequest) -> bool:
+        """Whether `needs_room` would give `request` any more memory."""
+        return max(1, self._pages_needed(request)) < max(self.capacity.num_pages, self.allocator.num_pages)
 
     def get_request_state(self, request_id: str) -> SchedulerRequestState | None:
         return self._states.get(request_id)
 
     def pop_request_state(self, request_id: str) -> SchedulerRequestState:
-        """Forget a request whose last output is due, which frees its id."""
-        return self._states.pop(request_id)
+        """Forget a request whose last output is due, which frees its id. Its `req` can be added again."""
+        state = self._states[request_id]
+        self._withdraw(state)
+        return state
 
     def take_due(self) -> set[str]:
         """The ids whose last output has become due since the previous call."""

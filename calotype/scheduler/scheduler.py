@@ -52,6 +52,8 @@ class BaseScheduler(RequestLedger):
             self._evicted_ids,
         )
         self._finished_ids, self._evicted_ids = set(), set()
+        output.kv_pool_pages = self._resized_to
+        self._resized_to = None
         if self.loads.has_news:
             self.loads.describe(output)
         if prefetched is not None and prefetched.req.kv_sender_info is not None:
@@ -161,6 +163,8 @@ class BaseScheduler(RequestLedger):
     def _fill_behind(self, leader: SchedulerRequestState, running: list[SchedulerRequestState]) -> None:
         """Pack `leader` and whoever fits behind it. If it must wait for pages, so does everyone."""
         limit, budget = self.od_config.max_num_seqs, self.capacity.token_budget
+        if not self._fit_pool_to(leader):
+            return
         tokens, allocation = self._price(leader)
         if not self._admit(leader, allocation) and not self._evict_for(leader):
             return
@@ -176,6 +180,35 @@ class BaseScheduler(RequestLedger):
             if cost <= room and self._admit(state, allocation):
                 self._batch.append(state)
                 tokens += cost
+
+    def _fit_pool_to(self, leader: SchedulerRequestState) -> bool:
+        """Give the pool the size that `leader` runs with, which empties it. Returns False if `leader` must wait."""
+        wanted, current = self._pool_pages_for(leader), self.allocator.num_pages
+        if wanted == current:
+            return True
+        if self._in_flight or self.loads.in_flight:
+            return False
+        is_decoding = self._num_live > len(self._by_age)
+        if wanted > current and is_decoding:  # growing now would take the memory that the decode was promised
+            return leader.pages_needed <= current
+        for state in list(self._residents):
+            self._evict(state)
+        self.allocator.forget_content()
+        if self.allocator.num_held:  # another replica is still copying them
+            return False
+        self.allocator.resize(wanted)
+        self._resized_to = wanted
+        return True
+
+    def _pool_pages_for(self, leader: SchedulerRequestState) -> int:
+        usual, current = self.capacity.num_pages, self.allocator.num_pages
+        if leader.needs_room:
+            return max(1, leader.pages_needed)
+        if leader.pages_needed > max(usual, current):
+            return leader.pages_needed
+        if current > usual and any(state.pages_needed > usual for state in (leader, *self._residents)):
+            return current  # a long prefix is dear to write again, so it stays while its request runs
+        return usual
 
     def _price(self, state: SchedulerRequestState) -> tuple[int, Allocation]:
         """What it adds to this cycle: its step, and on admission its encoders and the prefix that is not cached."""

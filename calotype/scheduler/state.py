@@ -13,13 +13,17 @@ from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamp
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a replica turned out to offer. Below `efficient_tokens`, a forward leaves the device partly idle."""
+    """What a replica turned out to offer. Below `efficient_tokens`, a forward leaves the device partly idle.
+
+    `num_pages` is the pool's usual size. For a request that needs more, it may grow to `max_pages`.
+    """
 
     num_pages: int
     token_budget: int
     efficient_tokens: int
     cache_roles: tuple[str, ...] = (SEQUENCE_ROLE,)
     per_row_fields: frozenset[str] = frozenset()
+    max_pages: int = 0
 
 
 class DiffusionRequestStatus(enum.IntEnum):
@@ -56,6 +60,8 @@ class SchedulerRequestState:
     cycle_work: int = 1  # tokens that one cycle computes for it
     last_step_id: int = -1  # of the newest output that names it
     last_served: int = 0  # the scheduler's work clock when it last ran, or arrived
+    pages_needed: int = 0  # from an empty pool
+    needs_room: bool = False  # it ran out of memory beside the usual pool, so it runs with only its own pages
     allocation: Allocation | None = None
     installed: bool = False  # the workers have been sent the current allocation
     rank: tuple[int, ...] = ()  # its place in the queue, while it is there

@@ -29,6 +29,27 @@ def test_a_passing_shortage_is_not_the_callers_problem(calm, qwen, stage, size):
 
 
 @pytest.mark.parametrize(("stage", "size"), STAGES)
+def test_the_pool_shrinks_before_a_request_fails(calm, qwen, stage, size):
+    client, faults = calm
+    assert_matches(client, qwen, "before", **SMALL)
+    usual_pages = client.stats()["kv_pages_total"]
+    faults.arm(stage, OOM, prompt="giant", times=2)  # each stage has two tries beside the usual pool
+    job = client.submit("giant", seed=0, **size)
+    assert [event.step for event in job] == list(range(1, size["num_inference_steps"] + 1))
+    assert_close(media(job.result(PATIENCE)), oracle(qwen, "giant", seed=0, **size))
+    assert client.stats()["kv_pages_total"] == 1
+    assert_matches(client, qwen, "after", **SMALL)
+    assert client.stats()["kv_pages_total"] == usual_pages
+
+
+def test_tiling_is_not_advised_to_a_request_that_has_it(calm):
+    client, faults = calm
+    faults.arm("decode", OOM, prompt="giant", times=None)
+    with pytest.raises(calotype.GenerationError, match=r"GiB\); use a smaller size"):
+        client.generate("giant", vae_tiling=True, **SMALL)
+
+
+@pytest.mark.parametrize(("stage", "size"), STAGES)
 def test_only_the_request_that_cannot_fit_alone_fails(calm, qwen, stage, size):
     client, faults = calm
     faults.arm(stage, OOM, prompt="giant", times=None)

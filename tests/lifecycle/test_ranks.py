@@ -61,6 +61,12 @@ class TestTensorParallel:
             assert_close(media(job.result(PATIENCE)), oracle(qwen, **call))
         assert len(order.strikes) == 1
 
+    @full
+    def test_a_request_that_does_not_fit_on_one_rank_runs_again_with_the_least_pool(self, engine, faults, qwen):
+        order = faults.arm("step", "run out of memory", prompt="victim", rank=0)
+        assert_close(media(engine.generate(**VICTIM)), oracle(qwen, **VICTIM))
+        assert (len(order.strikes), engine.stats()["kv_pages_total"]) == (1, 1)
+
 
 @full
 def test_the_other_replica_takes_over_and_serves_on_when_one_is_given_up(qwen, faults):

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import io
-import json
 import os
 import re
 import shutil
@@ -23,7 +22,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import calotype
-from tests.support import eventually
+from tests.support import eventually, with_defaults
 
 ROOT = Path(__file__).parents[2]
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
@@ -167,10 +166,7 @@ def environment(folder, key=None):
 
 
 def with_small_defaults(checkpoint, folder):
-    shutil.copytree(checkpoint, folder)
-    defaults = {"output_resolution": 64, "num_inference_steps": 4}
-    (folder / "generation_defaults.json").write_text(json.dumps({"version": 1, "defaults": defaults}))
-    return folder
+    return with_defaults(checkpoint, folder, output_resolution=64, num_inference_steps=4)
 
 
 def noise(seed=0, side=64):

@@ -1,35 +1,49 @@
 """End to end on a CUDA device."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import calotype
-from tests.checkpoints import load_pipeline
-from tests.support import SMALL, assert_all_match, assert_close, assert_idle, checkpoint, oracle, picture
+from tests.checkpoints import example_call, load_pipeline
+from tests.support import (
+    SMALL,
+    assert_all_match,
+    assert_close,
+    assert_idle,
+    assert_matches,
+    checkpoint,
+    oracle,
+    picture,
+)
 
 pytestmark = pytest.mark.gpu
 
 EDIT = SMALL | {"image": picture(1), "output_resolution": 160, "true_cfg_scale": 2, "negative_prompt": "no"}
 
 
-def test_bfloat16_with_triton_is_as_near_to_float32_as_diffusers_is():
+def test_bfloat16_is_as_near_to_float32_as_diffusers_is():
     model = checkpoint(size="bench")
     call = EDIT | {"latents": torch.randn(1, 16, 64, generator=torch.Generator().manual_seed(0))}
     exact = oracle(model, "a fox", seed=0, **call)
     theirs = oracle(load_pipeline(model, dtype=torch.bfloat16).to("cuda"), "a fox", seed=0, **call)
     with calotype.Client(model, gpu_memory_utilization=0.5) as client:
         stats = client.stats()
-        assert (stats["device"], stats["dtype"], stats["attention_backend"]) == ("cuda:0", "bfloat16", "triton")
+        assert (stats["device"], stats["dtype"], stats["fused_chains"]) == ("cuda:0", "bfloat16", True)
+        assert stats["attention_backend"] in stats["attention_timings_ms"]
         assert stats["kv_pages_total"] > 512
         cold, cached = (client.generate("a fox", **call) for _ in range(2))
         for result in (cold, cached):
             assert np.abs(result.images - exact).mean() < 1.5 * np.abs(theirs - exact).mean()
         assert cold.peak_memory_mb > 0
+        assert 0 < cold.timings["denoise"] < cold.timings["execution"]
 
+        pool_bytes = stats["kv_pages_total"] * 6 * 64 * 2 * 512 * 2  # layers, tokens, K and V, width, bfloat16
         free = torch.cuda.mem_get_info()[0]
         client.sleep()
-        assert torch.cuda.mem_get_info()[0] > free + 2**30
+        assert torch.cuda.mem_get_info()[0] > free + pool_bytes
         client.wake_up()
         assert_close(client.generate("a fox", **call).images, cold.images)
 
@@ -47,6 +61,8 @@ def test_cuda_tensors_travel_by_handle_and_outlive_the_engine(qwen):
             "a fox", height=512, width=512, num_inference_steps=2, output_type="pt", output_device="cuda"
         )
         assert_idle(client)
+        (worker,) = client.stats()["worker_pids"]
+    assert not list(Path("/dev/shm").glob(f"torch_{worker}_*"))
     assert result.images.is_cuda and large.images.is_cuda and large.images.std() > 0.01
     assert_close(result.images.cpu(), oracle(qwen, "a fox", seed=0, latents=latents, **call))
 
@@ -62,3 +78,24 @@ def test_two_gpus(qwen, size):
     with calotype.Client(qwen, dtype="float32", kv_cache_pages=64, **{size: 2}) as client:
         for _ in ("cold", "cached"):
             assert_all_match(client, qwen, [call | {"seed": seed} for seed in range(4)])
+
+
+@pytest.mark.full
+def test_wan_steps_without_waiting_for_the_device():
+    model, call = checkpoint("wan"), example_call("wan") | {"output_type": "latent"}
+    runner = "tests.gpu.strict_runner.StrictRunner"
+    with calotype.Client(
+        model, dtype="float32", attention_backend="cudnn", diffusion_model_runner_cls=runner
+    ) as client:
+        assert_matches(client, model, **call)
+
+
+def test_a_decode_that_cannot_fit_is_refused_and_the_pool_makes_room_for_one_that_can(qwen):
+    runner = "tests.gpu.strict_runner.StrictRunner"
+    options = {"attention_backend": "torch", "kv_cache_pages": 2**14, "diffusion_model_runner_cls": runner}
+    with calotype.Client(qwen, **options) as client:  # a pool of 768 MiB
+        client.collective_rpc("leave_room", args=(16 * 2**20,))
+        client.generate("a fox", height=1024, width=1024, num_inference_steps=1)
+        assert client.stats()["kv_pages_total"] == 1
+        with pytest.raises(calotype.GenerationError, match="would run out of memory in the decode"):
+            client.generate("a fox", height=4096, width=4096, num_inference_steps=1000)

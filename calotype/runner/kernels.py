@@ -1,0 +1,70 @@
+"""Choosing a worker's attention backend and fused chains, for its model and device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+
+from calotype.attention import AttentionBackend, ops, select_backend, tuning
+from calotype.attention.samples import AttentionShape
+from calotype.attention.selection import fastest_backend
+from calotype.config import DiffusionConfig
+from calotype.errors import InvalidRequestError
+from calotype.ipc import tensors
+from calotype.models.checkpoint import Checkpoint
+from calotype.models.layers import AttentionLayer
+from calotype.models.planner import Planner
+from calotype.request import DiffusionRequest, DiffusionSamplingParams
+
+_LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """`timings` has each candidate's milliseconds, if the backend was chosen by measuring."""
+
+    attention: AttentionBackend
+    fused_chains: bool
+    timings: dict[str, float] = field(default_factory=dict)
+
+
+def choose_kernels(
+    config: DiffusionConfig,
+    planner_class: type[Planner],
+    checkpoint: Checkpoint,
+    layers: Collection[AttentionLayer],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Kernels:
+    """Also switches the chains on or off, for the whole process."""
+    widest = max(layers, key=lambda layer: layer.head_size)
+    if device.type == "cpu":
+        backend = select_backend(config.attention_backend, device, dtype, widest.head_size)
+        interprets = backend.name != "torch"  # whoever asks for Triton on a CPU is testing it
+        ops.use_triton(interprets)
+        return Kernels(backend, fused_chains=interprets)
+
+    heads = widest.num_heads // (config.tensor_parallel_size * config.sequence_parallel_size)
+    fused_chains = tuning.use_checked_chains(AttentionShape(heads, widest.head_size, dtype), device)
+    if config.attention_backend != "auto":
+        return Kernels(select_backend(config.attention_backend, device, dtype, widest.head_size), fused_chains)
+    rows = _usual_rows(planner_class(checkpoint, config))
+    backend, timings = fastest_backend(AttentionShape(heads, widest.head_size, dtype, config.page_size, rows), device)
+    return Kernels(backend, fused_chains, timings)
+
+
+def _usual_rows(planner: Planner) -> tuple[tuple[int, int], ...]:
+    """The (stored, fresh) tokens of a request of the default size and, if references are stored, of an edit."""
+    sampling = DiffusionSamplingParams.from_arguments(planner.heavy_arguments())
+    try:
+        planned = planner.without_limits().plan(DiffusionRequest("usual", "warm-up", sampling), tensors.read_array)
+    except InvalidRequestError:  # the family needs more than a prompt
+        return AttentionShape.rows
+    sequence = planned.diffusion_kv_requests[0]
+    stored = min(sequence.prefix_len, _LONGEST_TIMED_ROW)
+    fresh = min(sequence.target_len, _LONGEST_TIMED_ROW)
+    if planner.support_image_input and planner.stores_kv:
+        return (stored, fresh), (stored + fresh, fresh)
+    return ((stored, fresh),)

@@ -1,0 +1,46 @@
+"""Charging the time of a stage to the requests that it served."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from calotype.models.state import DiffusionRequestState, merge_stage_durations
+
+_UNREAD = "unread stage timers"
+
+
+class StageTimer:
+    """Starts when it is made. On a GPU the host runs ahead of the work, so there two events do the timing."""
+
+    def __init__(self, stage: str, device: torch.device) -> None:
+        self._stage = stage
+        self._started = time.perf_counter()
+        self._start_event = _record_event() if device.type == "cuda" else None
+
+    def charge(self, states: Sequence[DiffusionRequestState]) -> None:
+        """End the stage, and charge all of it to each of `states`. This never waits for the device."""
+        if self._start_event is None:
+            durations = {self._stage: time.perf_counter() - self._started}
+            for state in states:
+                merge_stage_durations(state, durations)
+            return
+        events = (self._stage, self._start_event, _record_event())
+        for state in states:
+            state.extra.setdefault(_UNREAD, []).append(events)
+
+
+def read_timers(state: DiffusionRequestState) -> None:
+    """Wait until the device has done a request's stages so far, and add their times to its durations."""
+    if unread := state.extra.pop(_UNREAD, None):
+        unread[-1][2].synchronize()
+        for stage, start, end in unread:
+            merge_stage_durations(state, {stage: start.elapsed_time(end) / 1000})
+
+
+def _record_event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
