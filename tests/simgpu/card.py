@@ -1,0 +1,153 @@
+"""The simulated card: its memory, its clock, and a log of what it was asked to do."""
+
+import sys
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+GIB = 2**30
+SIZE_VARIABLE = "SIMGPU_GB"
+_BYTES_PER_ADVERTISED_GB = 81_079 * 2**20 / 80  # what an H100 "80GB" really offers
+_CONTEXT_BYTES = 700 * 2**20
+_ALIGNMENT = 512
+_OWN_FILES = ("card.py", "dispatch.py", "runtime.py")
+
+# The clock serves only code that times kernels. These rates are assumptions, near those published for an H100.
+_FLOPS_PER_SECOND = {"gemm": 720e12, "conv": 400e12, "sdpa": 620e12, "triton attention": 480e12}
+_BYTES_PER_SECOND = 2.7e12
+
+
+class Kernel(NamedTuple):
+    """`kind` is a key of the card's rates, or "memory" for whatever is bound by the bytes that it moves."""
+
+    kind: str
+    name: str
+    flops: int
+    bytes: int
+
+
+class Wait(NamedTuple):
+    """The host stood still until the device had caught up."""
+
+    cause: str
+    place: str
+
+
+class Mark(NamedTuple):
+    """A stage begins."""
+
+    stage: str
+
+
+@dataclass
+class Card:
+    has_values: bool = True
+    capability: tuple[int, int] = (9, 0)
+    total_bytes: int = 0
+    allocated: int = 0
+    reserved: int = 0
+    peak: int = 0  # since torch was last told to reset it
+    highest: int = 0  # since the log was last taken
+    seconds: float = 0.0
+    rates: dict[str, float] = field(default_factory=lambda: dict(_FLOPS_PER_SECOND))
+    log: list[Kernel | Wait | Mark] = field(default_factory=list)
+    triton_forms: set[str] = field(default_factory=set)  # each would have been compiled when it was first launched
+    _storages: set[int] = field(default_factory=set)
+
+    def set_size(self, advertised_gb):
+        self.total_bytes = int(advertised_gb * _BYTES_PER_ADVERTISED_GB)
+
+    @property
+    def free_bytes(self):
+        return self.total_bytes - _CONTEXT_BYTES - self.reserved
+
+    def hold(self, storage):
+        """Count `storage` against the card's memory for as long as it lives."""
+        key = storage._cdata
+        if key in self._storages:
+            return
+        size = -(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT
+        if self.allocated + size > self.total_bytes - _CONTEXT_BYTES:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / GIB:.2f} GiB (simulated)")
+        self._storages.add(key)
+        self.allocated += size
+        self.reserved = max(self.reserved, self.allocated)
+        self.peak = max(self.peak, self.allocated)
+        self.highest = max(self.highest, self.allocated)
+        weakref.finalize(storage, self._free, key, size).atexit = False
+
+    def _free(self, key, size):
+        self._storages.remove(key)
+        self.allocated -= size
+
+    def empty_cache(self):
+        self.reserved = self.allocated
+
+    def reset_peak(self, device=None):
+        self.peak = self.allocated
+
+    def run(self, kernel):
+        self.log.append(kernel)
+        arithmetic = kernel.flops / self.rates[kernel.kind] if kernel.flops else 0
+        self.seconds += max(arithmetic, kernel.bytes / _BYTES_PER_SECOND)
+
+    def wait(self, cause):
+        frame = sys._getframe()
+        while frame.f_back and _is_plumbing(Path(frame.f_code.co_filename)):
+            frame = frame.f_back
+        self.log.append(Wait(cause, f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"))
+
+    def mark(self, stage):
+        self.log.append(Mark(stage))
+
+    def take_report(self):
+        """The log as totals by stage, and the highest allocation, both since the last call. All are plain values."""
+        entries, self.log = self.log, []
+        stages = [_new_stage("start")]
+        for entry in entries:
+            totals = stages[-1]
+            if isinstance(entry, Mark):
+                stages.append(_new_stage(entry.stage))
+            elif isinstance(entry, Wait):
+                totals["waits"].append(f"{entry.cause} in {entry.place}")
+            else:
+                totals["kernels"] += 1
+                totals["flops"][entry.kind] = totals["flops"].get(entry.kind, 0) + entry.flops
+                totals["bytes"][entry.kind] = totals["bytes"].get(entry.kind, 0) + entry.bytes
+        highest, self.highest = self.highest, self.allocated
+        return {"stages": stages, "peak_bytes": highest}
+
+
+def _new_stage(name):
+    return {"stage": name, "kernels": 0, "flops": {}, "bytes": {}, "waits": []}
+
+
+def _is_plumbing(path):
+    return "torch" in path.parts or (path.parent.name == "simgpu" and path.name in _OWN_FILES)
+
+
+def steady_step(stages):
+    """The totals of the last step that another follows, with the gap between them. Failing that, of the last."""
+    steps = [index for index, stage in enumerate(stages) if stage["stage"] == "step"]
+    chosen = stages[steps[-2] : steps[-1]] if len(steps) > 2 else [stages[steps[-1]]]
+    kernels = sum(stage["kernels"] for stage in chosen)
+    waits = [wait for stage in chosen for wait in stage["waits"]]
+
+    def total(measure, *kinds):
+        return sum(stage[measure].get(kind, 0) for stage in chosen for kind in kinds)
+
+    return {
+        "kernels_per_step": kernels,
+        "launches_per_step": kernels,  # the host launches every kernel itself, as nothing replays a graph
+        "host_waits_per_step": len(waits),
+        "host_waits": waits,
+        "memory_bound_gb_per_step": round(total("bytes", "memory") / 1e9, 2),
+        "gemm_tflop_per_step": round(total("flops", "gemm") / 1e12, 2),
+        "attention_tflop_per_step": round(total("flops", "sdpa", "triton attention") / 1e12, 2),
+    }
+
+
+card = Card()

@@ -1,0 +1,72 @@
+"""Triton launches on the simulated card. Each is checked and counted and, with values, run by the interpreter."""
+
+import dataclasses
+import inspect
+
+import torch
+import triton
+from triton.runtime.interpreter import InterpretedFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tests.simgpu.card import Kernel, card
+from tests.simgpu.costs import bytes_of
+from tests.simgpu.dispatch import SimTensor
+
+_LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
+
+
+def intercept():
+    interpret = InterpretedFunction.run
+
+    def run_with_values(function, *args, grid, **options):
+        _launch(function.fn, args, grid)
+        return interpret(function, *map(_on_the_host, args), grid=grid, **options)
+
+    def run_without_values(function, *args, grid, **options):
+        _launch(function.fn, args, grid)
+
+    InterpretedFunction.run = run_with_values
+    triton.JITFunction.run = run_without_values
+
+
+def _launch(function, args, grid):
+    parameters = inspect.signature(function).parameters
+    arguments = dict(zip(parameters, args, strict=True))
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    if not all(tensor.is_cuda for tensor in tensors):
+        raise ValueError(f"Pointer argument of {function.__name__} cannot be accessed from Triton (simulated)")
+    if any(length > most for length, most in zip(grid, _LARGEST_GRID, strict=False)):
+        raise RuntimeError(f"the grid {grid} of {function.__name__} is too large (simulated)")
+    form = [_compiled_as(value, parameters[name]) for name, value in arguments.items()]
+    card.triton_forms.add(f"{function.__name__}({', '.join(form)})")
+
+    if function.__name__ == "paged_attention":
+        card.run(_attention(arguments))
+    elif function.__name__ == "store_kv":
+        card.run(Kernel("memory", "store_kv", 0, 4 * arguments["count"] * bytes_of(arguments["key"][0])))
+    else:
+        card.run(Kernel("memory", function.__name__, 0, sum(map(bytes_of, tensors))))
+
+
+def _compiled_as(value, parameter):
+    """What of an argument is compiled into a kernel, leaving aside Triton's hints about alignment."""
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype)
+    return str(value) if "constexpr" in str(parameter.annotation) else type(value).__name__
+
+
+def _attention(arguments):
+    work, limits = arguments["work"].held.long(), arguments["limits"].held.long()
+    _, first_token, _, _, num_stored, _, first_query, last_query = work.T
+    queries = last_query - first_query + 1
+    keys = num_stored + limits[first_token + last_query]
+    token = arguments["query"][0]
+    passes = 2 if arguments["partial"] is None else 3  # over the queries, the output, and the result so far
+    flops = 4 * int((queries * keys).sum()) * token.numel()
+    return Kernel("triton attention", "paged_attention", flops, passes * int(queries.sum()) * bytes_of(token))
+
+
+def _on_the_host(value):
+    if isinstance(value, TensorDescriptor):
+        return dataclasses.replace(value, base=value.base.held)
+    return value.held if isinstance(value, SimTensor) else value

@@ -1,0 +1,137 @@
+"""Checkpoints that have published dimensions and no weights."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Published(NamedTuple):
+    """How a published model's configs differ from those of the test checkpoint of its `family`."""
+
+    family: str
+    transformer: dict
+    text_encoder: dict
+    vae: dict
+    index: dict
+
+
+def _qwen3(width, inner):
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+    }
+
+
+def _qwen_image():
+    transformer = {
+        "num_layers": 32,
+        "num_attention_heads": 32,
+        "attention_head_dim": 128,
+        "axes_dims_rope": [16, 56, 56],
+        "context_in_dim": 4096,
+    }
+    vision = {
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "out_hidden_size": 4096,
+        "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24],
+    }
+    text = _qwen3(4096, 12_288) | {"rope_parameters": {"mrope_section": [24, 20, 20]}}
+    vae = {"base_dim": 96, "decoder_base_dim": 144, "num_res_blocks": 2}
+    return Published("qwen-image-2.1", transformer, {"text_config": text, "vision_config": vision}, vae, {})
+
+
+def _klein(double_blocks, single_blocks, heads, text_width, text_inner, *, tied):
+    transformer = {
+        "num_layers": double_blocks,
+        "num_single_layers": single_blocks,
+        "num_attention_heads": heads,
+        "attention_head_dim": 128,
+        "axes_dims_rope": [32] * 4,
+        "joint_attention_dim": 3 * text_width,
+    }
+    text = _qwen3(text_width, text_inner) | {"tie_word_embeddings": tied, "layer_types": ["full_attention"] * 36}
+    vae = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
+    return Published("flux2-klein", transformer, text, vae, {"is_distilled": True})
+
+
+def _wan(family, blocks, heads, inner):
+    transformer = {
+        "num_layers": blocks,
+        "num_attention_heads": heads,
+        "attention_head_dim": 128,
+        "ffn_dim": inner,
+        "text_dim": 4096,
+    }
+    text = {"d_model": 4096, "d_kv": 64, "d_ff": 10_240, "num_layers": 24, "num_heads": 64, "vocab_size": 256_384}
+    return Published(family, transformer, text, {"base_dim": 96, "decoder_base_dim": 96, "num_res_blocks": 2}, {})
+
+
+def _wan_5b():
+    wan = _wan("wan", blocks=30, heads=24, inner=14_336)
+    vae = {
+        "base_dim": 160,
+        "decoder_base_dim": 256,
+        "is_residual": True,
+        "z_dim": 48,
+        "in_channels": 12,
+        "out_channels": 12,
+        "patch_size": 2,
+        "scale_factor_spatial": 16,
+        "latents_mean": [0.0] * 48,
+        "latents_std": [1.0] * 48,
+    }
+    transformer = wan.transformer | {"in_channels": 48, "out_channels": 48}
+    return wan._replace(transformer=transformer, vae=wan.vae | vae, index={"expand_timesteps": True})
+
+
+MODELS = {
+    "qwen-image-2.1": _qwen_image(),
+    "klein-4b": _klein(5, 20, heads=24, text_width=2560, text_inner=9728, tied=True),
+    "klein-9b": _klein(8, 24, heads=32, text_width=4096, text_inner=12_288, tied=False),
+    "wan-1.3b": _wan("wan", blocks=30, heads=12, inner=8960),
+    "wan-5b": _wan_5b(),
+    "wan-14b": _wan("wan", blocks=40, heads=40, inner=13_824),
+    "wan-a14b": _wan("wan2.2", blocks=40, heads=40, inner=13_824),
+}
+
+
+def write_published(name, folder):
+    """Write the configs of the model `name`, with the test checkpoints' small tokenizer."""
+    import transformers
+
+    from tests.support import checkpoint
+
+    transformers.logging.disable_progress_bar()
+    model = MODELS[name]
+    copy_without_weights(checkpoint(model.family), folder)
+    for transformer in Path(folder).glob("transformer*"):
+        _update(transformer / "config.json", model.transformer)
+    _update(folder / "text_encoder" / "config.json", model.text_encoder)
+    _update(folder / "vae" / "config.json", model.vae)
+    _update(folder / "model_index.json", model.index)
+    return folder
+
+
+def copy_without_weights(source, folder):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile)
+    for path in (folder, *folder.glob("*/")):
+        path.chmod(0o755)  # the source may be read-only
+
+
+def _update(path, changes):
+    path.write_text(json.dumps(_merged(json.loads(path.read_text()), changes), indent=2))
+
+
+def _merged(config, changes):
+    nested = {key: _merged(config[key], value) for key, value in changes.items() if isinstance(value, dict)}
+    return config | changes | nested

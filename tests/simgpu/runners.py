@@ -1,0 +1,128 @@
+"""Runners that put an engine's workers on the simulated card, through `diffusion_model_runner_cls`."""
+
+import importlib
+
+import torch
+
+from calotype.ipc import cuda
+from calotype.models.family import NativeFamily
+from calotype.models.loading import Loader
+from calotype.runner import DiffusionModelRunner, collective
+from calotype.runner.device import margin_bytes
+from tests.simgpu import runtime
+from tests.simgpu.card import card
+from tests.simgpu.dispatch import SimTensor
+
+
+class WithValues(DiffusionModelRunner):
+    """For small checkpoints. Everything is loaded and computed for real."""
+
+    has_values = True
+
+    def __init__(self, *arguments):
+        runtime.install(values=self.has_values)
+        super().__init__(*arguments)
+        self._pool_bytes_at_last_step = 0
+
+    def load_model(self, checkpoint, announce):
+        loaded = super().load_model(checkpoint, announce)
+        if isinstance(self.family, NativeFamily):
+            step_scheduler = self.family.step_scheduler
+
+            def end_step(state, prediction):
+                step_scheduler(state, prediction)
+                card.mark("gap")
+
+            self.family.step_scheduler = end_step
+        return loaded
+
+    def allocate_pool(self, num_pages):
+        runtime.resume()  # this is the first call after the worker has left the block in which it loads
+        return super().allocate_pool(num_pages)
+
+    def encode(self, state, inputs):
+        card.mark("encode")
+        return super().encode(state, inputs)
+
+    def forward(self, states):
+        card.mark("step")
+        self._pool_bytes_at_last_step = self.pool_bytes()
+        return super().forward(states)
+
+    def decode(self, state):
+        card.mark("decode")
+        return super().decode(state)
+
+    def generate(self, states, inputs, on_step):
+        def mark_step(done, total):
+            card.mark("step" if done < total else "decode")
+            on_step(done, total)
+
+        return super().generate(states, inputs, mark_step)
+
+    @collective
+    def take_report(self):
+        return card.take_report() | {"pool_bytes": self._pool_bytes_at_last_step}
+
+    @collective
+    def pool_bytes(self):
+        has_pool = isinstance(self.family, NativeFamily) and self.kv_backend.pool is not None
+        return self.kv_backend.pool.nbytes if has_pool else 0
+
+    @collective
+    def allocated_bytes(self):
+        return card.allocated
+
+    @collective
+    def has_probed_ipc(self):
+        return cuda.start_probe.cache_info().currsize > 0
+
+    @collective
+    def triton_forms(self):
+        return sorted(card.triton_forms)
+
+    @collective
+    def leave_room(self, room_bytes):
+        """Shrink or grow the card, as another program's coming and going would, to leave this beyond the margin."""
+        card.empty_cache()
+        while abs(missing := room_bytes + margin_bytes(self.device) - card.free_bytes) > 1:  # the margin follows
+            card.total_bytes += missing
+
+
+class ShapesOnly(WithValues):
+    """For published dimensions, with `load_format="random"`. Only configs are read, and every result is flat."""
+
+    has_values = False
+
+    def load_model(self, checkpoint, announce):
+        def load_blank(loader, component, dtype=None):
+            return blank_model(loader.checkpoint, component, dtype or loader.dtype, loader.device)
+
+        Loader.model = load_blank
+        return super().load_model(checkpoint, announce)
+
+
+def blank_model(checkpoint, component, dtype, device):
+    """A component's stock class on `device`, with weights that take memory but have no values."""
+    import accelerate
+
+    library, class_name = checkpoint.index[component]
+    stock = getattr(importlib.import_module(library), class_name)
+    kept_in_float32 = set()
+    with accelerate.init_empty_weights():
+        if library == "diffusers":
+            model = stock.from_config(checkpoint.config(component))
+            kept_in_float32 = set(model._keep_in_fp32_modules or ())
+        else:
+            model = stock(stock.config_class.from_pretrained(checkpoint.path / component))
+    if library == "transformers":
+        model.tie_weights()
+    blanks = {}  # by the weight that each replaces, which keeps tied ones tied
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if weight not in blanks:
+            own_dtype = torch.float32 if kept_in_float32 & set(name.split(".")) else dtype
+            blank = SimTensor(torch.empty(weight.shape, dtype=own_dtype, device="meta"), device)
+            blanks[weight] = torch.nn.Parameter(blank, requires_grad=False)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, blanks[weight])
+    return model.to(device).eval()

@@ -1,0 +1,47 @@
+"""Every family and the adapter give diffusers' picture on the simulated GPU, offline."""
+
+import pytest
+
+from tests.checkpoints import example_call
+from tests.simgpu.support import PACING, small_model, start, steady_waits
+from tests.support import assert_all_match, assert_matches, picture
+
+full = pytest.mark.full
+EDIT = {"image": picture(1), "max_sequence_length": 32}
+VIDEO = {"max_sequence_length": 70, "negative_prompt": "blurry"}
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        pytest.param("flux2-klein", EDIT, id="klein"),
+        pytest.param("flux2-klein-kv", EDIT, id="klein-kv", marks=full),
+        pytest.param("wan", VIDEO, id="wan"),
+        pytest.param("wan2.2", VIDEO | {"num_inference_steps": 6}, id="wan2.2", marks=full),
+        pytest.param("anyflow-far", {"max_sequence_length": 70, "num_inference_steps": 3}, id="anyflow", marks=full),
+    ],
+)
+def test_a_native_family(family, arguments, tmp_path_factory):
+    model, call = small_model(family, tmp_path_factory), example_call(family) | arguments
+    with start(model, attention_backend="cudnn") as client:
+        assert (client.stats()["device"], client.stats()["fused_chains"]) == ("cuda:0", True)
+        assert_matches(client, model, **call)
+        assert steady_waits(client) == PACING
+        brief = call | {"num_inference_steps": 2}
+        assert_all_match(client, model, [brief | {"seed": 1}, brief | {"seed": 2, "prompt": "rain", "width": 32}])
+
+
+@full
+@pytest.mark.parametrize("family", ["flux2-klein-kv", "wan"])
+def test_a_native_family_with_default_options(family, tmp_path_factory):
+    model = small_model(family, tmp_path_factory)
+    with start(model) as client:
+        assert_matches(client, model, **example_call(family))
+
+
+@pytest.mark.parametrize("family", ["sd3", pytest.param("sdxl", marks=full), pytest.param("stable-audio", marks=full)])
+def test_the_adapter(family, tmp_path_factory):
+    model = small_model(family, tmp_path_factory)
+    with start(model) as client:
+        assert (client.stats()["device"], client.stats()["attention_backend"]) == ("cuda:0", "diffusers")
+        assert_matches(client, model, **example_call(family))

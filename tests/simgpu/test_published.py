@@ -1,0 +1,113 @@
+"""Published dimensions with default options on a simulated card: what fits, and what a steady step may cost.
+
+The ceilings are today's counts. Lower one when a change does better, and never raise one without a reason.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from benchmarks.simulated import count_request, simulated_engine
+from tests.simgpu.published import write_published
+from tests.support import picture
+
+full = pytest.mark.full
+HD = {"height": 720, "width": 1280}
+
+
+class Ceilings(NamedTuple):
+    kernels: int
+    memory_bound_gb: float
+    peak_gib: float
+
+
+def square(side):
+    return {"height": side, "width": side}
+
+
+def assert_within(counts, ceilings):
+    assert counts["error"] is None
+    assert counts["attention_backend"] == "cudnn"
+    assert counts["host_waits"] == ["an event in stepper.py:_pace"]
+    assert counts["launches_per_step"] <= counts["kernels_per_step"] <= ceilings.kernels
+    assert 0.8 * ceilings.memory_bound_gb < counts["memory_bound_gb_per_step"] <= ceilings.memory_bound_gb
+    assert counts["peak_gib"] <= ceilings.peak_gib
+
+
+@pytest.fixture(scope="module")
+def qwen_engine(tmp_path_factory):
+    with simulated_engine(write_published("qwen-image-2.1", tmp_path_factory.mktemp("published") / "qwen")) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ceilings"),
+    [
+        pytest.param(square(1024), Ceilings(445, 25, 47), id="1024"),
+        pytest.param(square(3072), Ceilings(445, 225, 59), id="3072"),
+        pytest.param(square(2048) | {"num_images_per_prompt": 8}, Ceilings(446, 800, 63), id="eight of 2048"),
+        pytest.param({"image": [picture(seed) for seed in range(4)]}, Ceilings(445, 25, 49), id="four references"),
+    ],
+)
+def test_qwen(qwen_engine, arguments, ceilings):
+    assert_within(count_request(qwen_engine, **arguments), ceilings)
+
+
+@full
+def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_engine):
+    usual = count_request(qwen_engine)["pool_gib"]
+    grown = count_request(qwen_engine, image=[picture(seed) for seed in range(10)])
+    shrunk = count_request(qwen_engine, num_images_per_prompt=16, **square(2048))
+    assert grown["ok"] and shrunk["ok"]
+    assert shrunk["pool_gib"] < 0.1 < usual < grown["pool_gib"]
+    assert count_request(qwen_engine)["pool_gib"] == usual
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "ceilings", "pool_gib"),
+    [
+        pytest.param("klein-4b", square(2048), Ceilings(365, 71, 20), 0.1, marks=full),
+        pytest.param("klein-9b", square(2048), Ceilings(483, 121, 35), 0.1, marks=full),
+        pytest.param("wan-1.3b", {}, Ceilings(667, 225, 23), 1.5, marks=full),
+        pytest.param(
+            "wan-5b", {"height": 704, "width": 1280, "num_frames": 121}, Ceilings(667, 350, 45), 3, marks=full
+        ),
+        pytest.param("wan-14b", HD, Ceilings(877, 1900, 62), 6.5),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_families(name, arguments, ceilings, pool_gib, tmp_path):
+    with simulated_engine(write_published(name, tmp_path / name)) as client:
+        counts = count_request(client, **arguments)
+    assert_within(counts, ceilings)
+    assert counts["pool_gib"] <= pool_gib
+
+
+@full
+def test_an_engine_whose_default_size_does_not_fit_serves_what_does(tmp_path):
+    with simulated_engine(write_published("wan-1.3b", tmp_path / "wan"), gpu_gb=20) as client:
+        refused = count_request(client)
+        assert (refused["steps_begun"], "vae_tiling=True, which fits" in refused["error"]) == (0, True)
+        assert count_request(client, height=240, width=416)["ok"]
+
+
+@full
+def test_the_command_counts_diffusers_too_from_a_folder_without_a_vocabulary(tmp_path):
+    folder = write_published("klein-4b", tmp_path / "klein")
+    (folder / "tokenizer" / "tokenizer.json").unlink()
+    command = [sys.executable, "-m", "benchmarks.simulated", folder, "--peer", "--request", json.dumps(square(512))]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True)
+    counts = json.loads(done.stdout.splitlines()[-1])
+    assert_within(counts, Ceilings(365, 6.4, 14))
+    assert counts["gemm_tflop_per_step"] == pytest.approx(counts["peer"]["gemm_tflop_per_step"], rel=0.03)
+    assert counts["memory_bound_gb_per_step"] < counts["peer"]["memory_bound_gb_per_step"] / 3
+
+    done = subprocess.run(
+        [*command[:4], "--gpu-gb", "8"], capture_output=True, text=True, cwd=Path(__file__).parents[2]
+    )
+    counts = json.loads(done.stdout.splitlines()[-1])
+    assert (done.returncode, counts["ok"], "out of memory" in counts["error"]) == (1, False, True)
