@@ -183,7 +183,7 @@ class Planner(Capabilities, ABC):
         return unlimited
 
     def heavy_arguments(self) -> dict[str, Any]:
-        """With the defaults, the heaviest usual request. It runs once on a GPU, to see what memory is left."""
+        """With the defaults, the heaviest usual request. A GPU's pool and attention backend are chosen for it."""
         return {}
 
     def adopt_report(self, report: Mapping[str, Any]) -> None:
