@@ -115,8 +115,8 @@ class Part(NamedTuple):
 
 PARTS = {
     "tests": Part(gpu_tests, 0.5, required=True),
-    "qwen": Part(qwen_request, 0.4, required=True),
-    "attention": Part(attention_rates, 0.2, required=True),
+    "qwen": Part(qwen_request, 0.38, required=True),
+    "attention": Part(attention_rates, 0.12, required=True),
     "wan": Part(wan_request, 0.3, required=False),
     "tiles": Part(tile_sweep, 0.2, required=False),
     "compiled": Part(compiled_peer, 0.4, required=False),

@@ -78,6 +78,7 @@ class DiffusionConfig:
     family: str | None = None
     diffusion_model_runner_cls: str | None = None
     engine_backend: Any = "default"
+    fused_chains: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

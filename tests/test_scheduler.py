@@ -463,9 +463,25 @@ def test_the_pool_shrinks_only_while_a_request_that_needs_room_runs():
 def test_the_pool_grows_for_a_long_prefix_up_to_its_limit():
     scheduler = make_scheduler(pages=4, max_pages=6)
     scheduler.add_request(make_request("too long", prefixes=[[(b"p", 7 * PAGE)]]))
-    assert "needs 7 K/V pages of 16 tokens and the pool has 6" in scheduler.get_request_state("too long").error
+    assert (
+        "needs 7 K/V pages of 16 tokens and gpu_memory_utilization leaves room for 6"
+        in scheduler.get_request_state("too long").error
+    )
     scheduler.add_request(make_request("long", prefixes=[[(b"p", 6 * PAGE)]]))
     assert scheduler.schedule().kv_pool_pages == 6
+
+
+@pytest.mark.parametrize(("max_pages", "pages", "is_evicted"), [(99, 42, False), (40, 40, True)])
+def test_a_grown_pool_keeps_its_size_while_short_jobs_pass(max_pages, pages, is_evicted):
+    scheduler = make_scheduler(max_pages=max_pages, max_num_seqs=1)
+    scheduler.add_request(make_request("l", 9, prefixes=[[(b"l", 40 * PAGE)]]))
+    run(scheduler, 1)
+    scheduler.add_request(make_request("s", 2, prefixes=[[(b"s", 20)]]))
+    for expected in "ssl":
+        output = scheduler.schedule()
+        answer(scheduler, output)
+        assert (output.scheduled_request_ids, output.kv_pool_pages) == ([expected], None)
+    assert (scheduler.allocator.num_pages, bool(output.scheduled_new_reqs)) == (pages, is_evicted)
 
 
 def test_the_pool_does_not_grow_into_a_running_decode_and_holds_up_nobody_who_fits():
@@ -474,9 +490,9 @@ def test_the_pool_does_not_grow_into_a_running_decode_and_holds_up_nobody_who_fi
     last_step = scheduler.schedule()
     scheduler.update_from_output(last_step, RunnerOutput("large", 1))
     scheduler.release_pages(["large"])
-    scheduler.add_request(make_request("a", 1, prefixes=[[(b"a", 20)]]))
-    scheduler.add_request(make_request("b", 2, prefixes=[[(b"b", 60)]]))
-    assert (run(scheduler, 2), scheduler.allocator.num_pages) == (["a", ""], 2)
+    scheduler.add_request(make_request("a", 2, prefixes=[[(b"a", 20)]]))
+    scheduler.add_request(make_request("b", 1, prefixes=[[(b"b", 60)]]))
+    assert (run(scheduler, 3), scheduler.allocator.num_pages) == (["a", "a", ""], 2)
     scheduler.update_from_decode(last_step.step_id, RunnerOutput("large", 1, True, DiffusionOutput()))
     assert (run(scheduler, 1), scheduler.allocator.num_pages) == (["b"], 8)
 
@@ -508,6 +524,15 @@ def test_a_load_pins_the_sender_until_it_ends(lender_and_borrower):
     assert lender.allocator.num_held == 0
     run(borrower, 2)
     assert borrower.schedule().kv_finished_request_ids == {load.load_id}
+
+
+def test_a_sender_with_nothing_to_lend_is_not_opened(lender_and_borrower):
+    lender, borrower, request = lender_and_borrower
+    lender.allocator.forget_content()
+    borrower.add_request(make_request("running", 1))
+    borrower.add_request(request)
+    output = borrower.schedule()
+    assert (output.kv_prefetch_job, output.kv_transfer_request_ids) == (None, set())
 
 
 def test_a_request_aborted_during_its_prefetch_drains(lender_and_borrower):

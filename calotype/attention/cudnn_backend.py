@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -108,8 +109,7 @@ class CudnnAttention:
                 rest += batch.segments
             elif any(_sees_other_keys(metadata, segment) for segment in batch.segments):
                 # Of a row's fresh keys, only those before the segment are left to walk.
-                own_limits = limits[batch.tokens].reshape(-1, batch.length)
-                own_limits[:] = [[segment.start] for segment in batch.segments]
+                limits[batch.tokens] = np.repeat([segment.start for segment in batch.segments], batch.length)
                 continued.append((batch, kernel, self._triton.plan(metadata, batch.segments, limits, query)))
             else:
                 complete.append(batch)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib
 import logging
 import os
 import statistics
 import warnings
 from collections.abc import Callable, Mapping
-from importlib import metadata
 from pathlib import Path
 
 import msgspec
@@ -21,7 +21,7 @@ from calotype.attention import ops
 from calotype.attention.interface import AttentionBackend
 from calotype.attention.samples import AttentionSample, AttentionShape, run_chains
 from calotype.attention.torch_backend import TorchBackend
-from calotype.errors import describe
+from calotype.errors import InvalidRequestError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -44,19 +44,23 @@ def use_checked_chains(shape: AttentionShape, device: torch.device) -> bool:
         ops.use_triton(True)
         return run_chains(shape, device)
 
-    agrees = _agrees("the fused chains", run_fused, expected)
+    agrees = _agrees("the fused chains", run_fused, expected, way_out="pass fused_chains=False")
     ops.use_triton(agrees)
     return agrees
 
 
 def is_right(name: str, build: Callable[[], AttentionBackend], shape: AttentionShape, device: torch.device) -> bool:
     """Whether a backend runs and agrees with torch. If not, a warning says why."""
-    sample = AttentionSample.of_every_path(shape, device)
-    expected = sample.prepare(TorchBackend())()
-    return _agrees(f"{name} attention", lambda: sample.prepare(build())(), expected)
+    samples = (AttentionSample.of_every_path(shape, device), AttentionSample.of_a_step(shape, device, 0, 200))
+
+    def attend(backend: AttentionBackend) -> Tensor:
+        return torch.cat([sample.prepare(backend)() for sample in samples])
+
+    expected = attend(TorchBackend())
+    return _agrees(f"{name} attention", lambda: attend(build()), expected, way_out="name another attention_backend")
 
 
-def _agrees(what: str, run: Callable[[], Tensor], expected: Tensor) -> bool:
+def _agrees(what: str, run: Callable[[], Tensor], expected: Tensor, way_out: str) -> bool:
     tolerance = _TOLERANCE[expected.dtype]
     try:
         error = (run().float() - expected).abs() / expected.abs().clamp(min=1)
@@ -65,6 +69,10 @@ def _agrees(what: str, run: Callable[[], Tensor], expected: Tensor) -> bool:
         problem = f"the result differs from torch by {error.max().item():.3g}"
     except Exception as failure:  # a missing compiler or an unknown GPU fails in many ways
         problem = describe(failure)
+    try:
+        expected.sum().item()
+    except RuntimeError as error:  # after an illegal access, every call on the device fails
+        raise InvalidRequestError(f"trying {what} left the GPU unusable ({problem}); {way_out}") from error
     warnings.warn(f"not using {what}: {problem}", RuntimeWarning, stacklevel=2)
     return False
 
@@ -125,7 +133,9 @@ def _milliseconds(run: Callable[[], Tensor]) -> float:
 
 
 def _record_path(shape: AttentionShape, device: torch.device) -> Path:
-    versions = (calotype.__version__, torch.__version__, metadata.version("triton"), torch.backends.cudnn.version())
+    versions = [calotype.__version__, torch.__version__, torch.backends.cudnn.version()]
+    with contextlib.suppress(ImportError):  # without Triton, torch is the only candidate left
+        versions.append(importlib.import_module("triton").__version__)
     key = repr((torch.cuda.get_device_name(device), versions, shape))
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(cache, "calotype", "attention", f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json")

@@ -63,6 +63,7 @@ class Desk:
 
     def abort(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
+            ticket.is_abandoned = True
             if not ticket.done and ticket.replica is not None:
                 replica = self.replicas[ticket.replica]
                 replica.scheduler.finish_requests(ticket.request.request_id, Status.FINISHED_ABORTED)
@@ -138,7 +139,7 @@ class Desk:
 
     def _retry_with_room(self, replica: Replica, ticket: Ticket) -> bool:
         """Run a request that ran out of memory once more, if the pool has memory to give it."""
-        if ticket.needs_room or not replica.scheduler.can_make_room_for(ticket.request):
+        if ticket.needs_room or ticket.is_abandoned or not replica.scheduler.can_make_room_for(ticket.request):
             return False
         logger.info("request %s is short of memory, so the K/V pool shrinks while it runs", ticket.request.request_id)
         ticket.needs_room = True

@@ -53,7 +53,7 @@ _LONGEST_BACKOFF = 30
 
 
 class BusyLoop:
-    """Other threads reach it through `post` and `ask`. Until `recovers` is set, any failure is the engine's end."""
+    """Other threads reach it through `post` and `ask`. Until `recovers` is set, a lost worker is the engine's end."""
 
     executor: Executor
     replicas: list[Replica]
@@ -278,7 +278,7 @@ class BusyLoop:
 
     def _recover(self, replica: Replica, cause: str, blamed: Collection[str] = (), out_of_memory: bool = False) -> None:
         """Restart a whole replica: after losing one rank, its collectives cannot be trusted."""
-        if not self.recovers:
+        if not self.recovers and not out_of_memory:  # start-up tries a request that may not fit
             self.stop(EngineDeadError(f"the engine could not start: {cause}"))
         suspects = {*replica.decoding, *(id_ for cycle in replica.in_flight for id_ in cycle.scheduled_request_ids)}
         if replica.health is Health.READY and time.monotonic() - replica.since > _STABLE_SECONDS:

@@ -23,6 +23,7 @@ class Ticket:
     replica: int | None = None
     result: DiffusionOutput | None = None
     done: bool = False
+    is_abandoned: bool = False
 
     workers_lost: int = 0  # while it ran alone
     needs_room: bool = False  # it has run out of memory once

@@ -39,6 +39,7 @@ class BackgroundDecoder:
         self._stream = devices.side_stream(device)
         self._queued: dict[str, Future[None]] = {}
         self._decoding = threading.Lock()
+        self._allocated_at_start = 0
         self.stepping = threading.Lock()
 
     def submit(self, step_id: int, state: DiffusionRequestState) -> None:
@@ -52,7 +53,14 @@ class BackgroundDecoder:
         """While this is held, no decode takes memory."""
         return self._decoding
 
+    def bytes_in_use(self) -> int:
+        """About what the running decode holds of a GPU, if asked between forwards."""
+        if not self._decoding.locked():
+            return 0
+        return max(0, devices.allocated_bytes(self._device) - self._allocated_at_start)
+
     def _run(self, step_id: int, state: DiffusionRequestState, denoised: torch.cuda.Event | None) -> None:
+        self._allocated_at_start = devices.allocated_bytes(self._device)
         for exclusion in (self._decoding, self.stepping):
             try:
                 with exclusion, devices.beside_steps(self._stream, denoised):

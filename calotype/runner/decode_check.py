@@ -35,6 +35,13 @@ class DecodeSize(NamedTuple):
         return cls(area, sampling.num_frames or 1, sampling.num_outputs_per_prompt or 1, bool(sampling.vae_tiling))
 
 
+class Need(NamedTuple):
+    """A decode's memory. If its rehearsal ran out, all that is known is that the free `bytes` were too few."""
+
+    bytes: int
+    ran_out: bool
+
+
 class DecodeCheck:
     """A request passes if earlier measurements leave no doubt. Otherwise its decode is rehearsed on zeros.
 
@@ -44,38 +51,41 @@ class DecodeCheck:
 
     def __init__(self, family: NativeFamily) -> None:
         self._family = family
-        self._measured: dict[DecodeSize, int] = {}
-        self._failed_with: dict[DecodeSize, int] = {}  # the free bytes that were too few
+        self._needs: dict[DecodeSize, Need] = {}
 
-    def surely_fits(self, state: DiffusionRequestState) -> bool:
+    def surely_fits(self, state: DiffusionRequestState, bytes_being_freed: int) -> bool:
+        """`bytes_being_freed` are those of a running decode, which ends before the next begins."""
         if state.sampling.output_type == "latent":
             return True
         estimate = self._estimate(DecodeSize.of(state.sampling))
-        return estimate is not None and estimate <= self._room()
+        return estimate is not None and estimate <= self._room() + bytes_being_freed
 
     def require_room(self, state: DiffusionRequestState, spare_pool_bytes: int) -> None:
         """Raise unless the decode fits. Nothing else may take memory meanwhile.
 
-        The error is torch's own if the decode may fit once the pool has given up `spare_pool_bytes`.
+        If it may fit once the pool has given up `spare_pool_bytes`, this runs out of memory like any stage,
+        to which the engine responds by running the request again with the least pool.
         """
-        needed = self._bytes_needed(state)
+        need = self._find_need(state)
         room = self._room()
-        if needed <= room:
+        if need is None or (need.bytes <= room and not need.ran_out):
             return
-        most_room = room + spare_pool_bytes
-        if needed <= most_room:
+        most_room = max(0, room + spare_pool_bytes)
+        if spare_pool_bytes and need.bytes <= most_room:
             raise torch.OutOfMemoryError("the K/V pool leaves too little memory")
+        shortage = f"needs more than the {most_room / 2**30:.2f} GiB that the GPU can spare"
+        if not need.ran_out:
+            shortage = f"needs {need.bytes / 2**30:.2f} GiB where the GPU can spare {most_room / 2**30:.2f}"
         advice = "use a smaller size, fewer frames or outputs, or output_type='latent'"
         if not state.sampling.vae_tiling and self._fits_tiled(state, most_room):
-            advice = "pass vae_tiling=True, which fits, or use a smaller size"
-        raise GenerationError(
-            f"{describe_outputs(state.sampling)} would run out of memory in the decode, which needs at least "
-            f"{needed / 2**30:.2f} GiB where the GPU can spare {max(0, most_room) / 2**30:.2f}; {advice}"
-        )
+            advice = "pass vae_tiling=True, with which the decode fits, or use a smaller size"
+        outputs = describe_outputs(state.sampling)
+        raise GenerationError(f"{outputs} would run out of memory in the decode, which {shortage}; {advice}")
 
     def _fits_tiled(self, state: DiffusionRequestState, room: int) -> bool:
         tiled = dataclasses.replace(state, sampling=dataclasses.replace(state.sampling, vae_tiling=True))
-        return self._bytes_needed(tiled) <= room and DecodeSize.of(tiled.sampling) in self._measured
+        need = self._find_need(tiled)
+        return need is not None and need.bytes <= room and not need.ran_out
 
     def _room(self) -> int:
         device = self._family.device
@@ -83,39 +93,42 @@ class DecodeCheck:
 
     def _estimate(self, size: DecodeSize) -> float | None:
         """From above. Decoders work a frame at a time, so only their results grow with frames and outputs."""
-        if size in self._measured:
-            return self._measured[size]
+        measured = {known: need.bytes for known, need in self._needs.items() if not need.ran_out}
+        if size in measured:
+            return measured[size]
         result_bytes = _BYTES_PER_OUTPUT_PIXEL * size.area * size.frames * size.outputs
         estimates = [
             _ESTIMATE_HEADROOM * needed * max(1, size.area / known.area) + result_bytes
-            for known, needed in self._measured.items()
+            for known, needed in measured.items()
             if not known.tiled and (known.frames > 1 or size.frames == 1)  # one frame leaves no caches for the next
         ]
         return min(estimates, default=None)
 
-    def _bytes_needed(self, state: DiffusionRequestState) -> int:
-        """As measured or, if the rehearsal runs out of memory, the free bytes that were too few."""
+    def _find_need(self, state: DiffusionRequestState) -> Need | None:
+        """None if the family cannot decode before it has denoised."""
         size, device = DecodeSize.of(state.sampling), self._family.device
-        if size in self._measured:
-            return self._measured[size]
-        if size in self._failed_with and self._failed_with[size] > self._room():
-            return self._failed_with[size]
+        known = self._needs.get(size)
+        if known is not None and (not known.ran_out or known.bytes > self._room()):
+            return known
         free = devices.free_bytes(device)
         try:
-            needed = self._measured[size] = self._rehearse(state)
+            self._needs[size] = Need(self._rehearse(state), ran_out=False)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 logger.debug("this decode cannot be rehearsed, so it goes unchecked", exc_info=True)
-                return 0
-            needed = self._failed_with[size] = free
+                return None
+            self._needs[size] = Need(free, ran_out=True)
         devices.release_cached_memory(device)  # the real decode may run on another stream, which could not reuse it
-        return needed
+        return self._needs[size]
 
     def _rehearse(self, state: DiffusionRequestState) -> int:
         device = self._family.device
         stand_in = dataclasses.replace(state, extra=dict(state.extra))  # a family may note there what it has decoded
-        latents = torch.zeros_like(state.encoded["latents"])
+        latents = state.encoded["latents"]
+        if state.plan.chunks:  # two, so that the second has the caches that the first leaves
+            latents = latents[:, : 2 * max(chunk.target_len for chunk in state.plan.chunks)]
+        zeros = torch.zeros_like(latents)
         state.peak_memory_mb = max(state.peak_memory_mb, devices.take_peak_mb(device))
-        before = torch.cuda.memory_allocated(device)
-        present(self._family.decode(stand_in, latents), state.sampling.output_type)
+        before = devices.allocated_bytes(device)
+        present(self._family.decode(stand_in, zeros), state.sampling.output_type)
         return int(devices.take_peak_mb(device) * 2**20) - before

@@ -52,6 +52,11 @@ def spare_bytes(device: torch.device, utilization: float) -> int:
     return int(free - total * (1 - utilization))  # torch still holds its peak: nothing has emptied its cache
 
 
+def allocated_bytes(device: torch.device) -> int:
+    """What tensors hold now. A CPU keeps no such figure."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
 def free_bytes(device: torch.device) -> int:
     """What new tensors could take of a GPU: its free memory, and what torch has cached."""
     free, _ = torch.cuda.mem_get_info(device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -42,16 +42,17 @@ def choose_kernels(
     widest = max(layers, key=lambda layer: layer.head_size)
     if device.type == "cpu":
         backend = select_backend(config.attention_backend, device, dtype, widest.head_size)
-        interprets = backend.name != "torch"  # whoever asks for Triton on a CPU is testing it
+        interprets = config.fused_chains and backend.name != "torch"  # whoever asks for Triton on a CPU is testing it
         ops.use_triton(interprets)
         return Kernels(backend, fused_chains=interprets)
 
     heads = widest.num_heads // (config.tensor_parallel_size * config.sequence_parallel_size)
-    fused_chains = tuning.use_checked_chains(AttentionShape(heads, widest.head_size, dtype), device)
+    shape = AttentionShape(heads, widest.head_size, dtype, config.page_size)
+    fused_chains = config.fused_chains and tuning.use_checked_chains(shape, device)
     if config.attention_backend != "auto":
         return Kernels(select_backend(config.attention_backend, device, dtype, widest.head_size), fused_chains)
     rows = _usual_rows(planner_class(checkpoint, config))
-    backend, timings = fastest_backend(AttentionShape(heads, widest.head_size, dtype, config.page_size, rows), device)
+    backend, timings = fastest_backend(replace(shape, rows=rows), device)
     return Kernels(backend, fused_chains, timings)
 
 

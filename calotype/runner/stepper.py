@@ -31,6 +31,8 @@ from calotype.runner.timing import StageTimer, read_timers
 
 State = DiffusionRequestState
 
+_CHECKED_BESIDE = "spare pool bytes when the decode was checked"
+
 
 class ForwardFailedAloneError(RuntimeError):
     """Other ranks are stuck in the forward that failed here, so the replica must restart."""
@@ -71,9 +73,14 @@ class Stepper:
         return DecodeCheck(self._runner.native)
 
     def _check_decode(self, state: State) -> None:
-        if self._grid.is_leader and not self._decode_check.surely_fits(state):
+        """A request that comes back after losing its pages is checked again only if the pool has grown."""
+        spare_pool_bytes = self._runner.denoiser.spare_pool_bytes(state)
+        if not self._grid.is_leader or spare_pool_bytes <= state.extra.get(_CHECKED_BESIDE, -1):
+            return
+        if not self._decode_check.surely_fits(state, self._background.bytes_in_use()):
             with self._background.paused():
-                self._decode_check.require_room(state, self._runner.denoiser.spare_pool_bytes(state))
+                self._decode_check.require_room(state, spare_pool_bytes)
+        state.extra[_CHECKED_BESIDE] = spare_pool_bytes
 
     def step(self, states: Sequence[State], *, may_defer: bool) -> list[State]:
         """One step for each request. Returns those whose decode is left for the background."""

@@ -9,11 +9,12 @@ import os
 import threading
 import time
 import traceback
+from typing import Any
 
 import torch
 import zmq
 
-from calotype.errors import CalotypeError, describe, error_name, sendable
+from calotype.errors import CalotypeError, InvalidRequestError, describe, error_name, sendable
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd, messages
 from calotype.ipc.messages import (
@@ -103,7 +104,7 @@ class Worker:
                 case Call() as call:
                     self._answer(runner, call)
                 case AllocatePool(num_pages):
-                    self.send(PoolReady(runner.allocate_pool(num_pages)))
+                    self.send(PoolReady(_allocate_pool(runner, num_pages)))
                 case Shutdown():
                     return
 
@@ -121,6 +122,14 @@ class Worker:
         except Exception as error:
             text = sendable(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
             self.send(Reply(call.call_id, error=text))
+
+
+def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, Any] | None:
+    try:
+        return runner.allocate_pool(num_pages)
+    except torch.OutOfMemoryError as error:
+        size = f"{num_pages} K/V pages ({num_pages * runner.kv_backend.page_bytes() / 2**30:.2f} GiB)"
+        raise InvalidRequestError(f"{size} do not fit beside the weights; set a smaller kv_cache_pages") from error
 
 
 def _handles(message: Message) -> list[TensorHandle]:

@@ -112,12 +112,12 @@ class RequestLedger(ABC):
         if longest > self.od_config.max_model_len:
             return f"the request is {longest} tokens long and max_model_len is {self.od_config.max_model_len}"
         most_pages = max(self.capacity.num_pages, self.capacity.max_pages)
-        if state.pages_needed > most_pages:
-            return (
-                f"the request needs {state.pages_needed} K/V pages of {self.od_config.page_size} tokens and the pool "
-                f"has {most_pages}; use fewer or smaller references, or raise kv_cache_pages"
-            )
-        return None
+        if state.pages_needed <= most_pages:
+            return None
+        limit = f"the pool has {most_pages}; use fewer or smaller references, or raise kv_cache_pages"
+        if self.capacity.max_pages:
+            limit = f"gpu_memory_utilization leaves room for {most_pages}; use fewer or smaller references"
+        return f"the request needs {state.pages_needed} K/V pages of {self.od_config.page_size} tokens and {limit}"
 
     def _pages_needed(self, request: DiffusionRequest) -> int:
         return self.allocator.pages_needed(self.allocator.lay_out(request.diffusion_kv_requests))
@@ -147,6 +147,11 @@ class RequestLedger(ABC):
     def has_news(self) -> bool:
         """Whether the workers have ids to drop, even if there is nothing to run."""
         return bool(self._finished_ids or self.loads.has_news)
+
+    @property
+    def _is_decoding(self) -> bool:
+        """Whether some request has had all its cycles dispatched and has not ended yet."""
+        return self._num_live > len(self._by_age)
 
     @property
     def num_waiting(self) -> int:

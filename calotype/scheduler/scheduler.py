@@ -149,7 +149,8 @@ class BaseScheduler(RequestLedger):
 
     def _pick_batch(self, overdue: SchedulerRequestState | None) -> None:
         previous, self._batch = self._batch, []
-        for leader in [overdue] if overdue is not None else self._queue.best(1, running=previous):
+        leader = overdue or self._best_leader(previous)
+        if leader is not None and self._try_resize_pool(leader):
             self._fill_behind(leader, previous)
         for state in self._batch:
             self._queue.discard(state)
@@ -160,11 +161,18 @@ class BaseScheduler(RequestLedger):
                 self._queue.add(state)
                 self._pass_over(state)
 
+    def _best_leader(self, running: list[SchedulerRequestState]) -> SchedulerRequestState | None:
+        """The head of the queue. The pool cannot grow during a decode, and meanwhile those that fit it go first."""
+        best = next(iter(self._queue.best(1, running=running)), None)
+        num_pages = self.allocator.num_pages
+        if best is None or best.pages_needed <= num_pages or not self._is_decoding:
+            return best
+        candidates = self._queue.best(self.od_config.max_resident_requests, running=running)
+        return next((state for state in candidates if state.pages_needed <= num_pages), None)
+
     def _fill_behind(self, leader: SchedulerRequestState, running: list[SchedulerRequestState]) -> None:
         """Pack `leader` and whoever fits behind it. If it must wait for pages, so does everyone."""
         limit, budget = self.od_config.max_num_seqs, self.capacity.token_budget
-        if not self._fit_pool_to(leader):
-            return
         tokens, allocation = self._price(leader)
         if not self._admit(leader, allocation) and not self._evict_for(leader):
             return
@@ -181,15 +189,14 @@ class BaseScheduler(RequestLedger):
                 self._batch.append(state)
                 tokens += cost
 
-    def _fit_pool_to(self, leader: SchedulerRequestState) -> bool:
+    def _try_resize_pool(self, leader: SchedulerRequestState) -> bool:
         """Give the pool the size that `leader` runs with, which empties it. Returns False if `leader` must wait."""
         wanted, current = self._pool_pages_for(leader), self.allocator.num_pages
         if wanted == current:
             return True
         if self._in_flight or self.loads.in_flight:
             return False
-        is_decoding = self._num_live > len(self._by_age)
-        if wanted > current and is_decoding:  # growing now would take the memory that the decode was promised
+        if wanted > current and self._is_decoding:  # growing now would take the memory that the decode was promised
             return leader.pages_needed <= current
         for state in list(self._residents):
             self._evict(state)
@@ -205,9 +212,11 @@ class BaseScheduler(RequestLedger):
         if leader.needs_room:
             return max(1, leader.pages_needed)
         if leader.pages_needed > max(usual, current):
-            return leader.pages_needed
-        if current > usual and any(state.pages_needed > usual for state in (leader, *self._residents)):
-            return current  # a long prefix is dear to write again, so it stays while its request runs
+            return min(self.capacity.max_pages, leader.pages_needed + usual // 4)  # with room for short jobs to pass
+        if current > usual:
+            begun = (state for state in self._by_age if state is leader or state.admitted_at is not None)
+            if any(state.pages_needed > usual for state in begun):
+                return current  # a long prefix is dear to write again, so it stays while its request runs
         return usual
 
     def _price(self, state: SchedulerRequestState) -> tuple[int, Allocation]:
@@ -259,7 +268,7 @@ class BaseScheduler(RequestLedger):
             if head.status is Status.WAITING and head.allocation is None and head.req.kv_sender_info is not None:
                 allocation = self.allocator.lay_out(head.diffusion_kv_requests)
                 if not self.allocator.is_being_written(allocation) and self._reserve(head, allocation, ahead=True):
-                    return head
+                    return head if allocation.load_ids else None  # workers close a sender when its loads end
         return None
 
     def _count_dispatch(self, step_id: int) -> None:

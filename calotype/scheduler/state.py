@@ -60,11 +60,11 @@ class SchedulerRequestState:
     cycle_work: int = 1  # tokens that one cycle computes for it
     last_step_id: int = -1  # of the newest output that names it
     last_served: int = 0  # the scheduler's work clock when it last ran, or arrived
-    pages_needed: int = 0  # from an empty pool
-    needs_room: bool = False  # it ran out of memory beside the usual pool, so it runs with only its own pages
     allocation: Allocation | None = None
     installed: bool = False  # the workers have been sent the current allocation
     rank: tuple[int, ...] = ()  # its place in the queue, while it is there
+    pages_needed: int = 0  # from an empty pool
+    needs_room: bool = False  # it ran out of memory beside the usual pool, so it runs with only its own pages
 
     def is_finished(self) -> bool:
         return DiffusionRequestStatus.is_finished(self.status)

@@ -52,10 +52,11 @@ def test_auto_accepts_every_candidate_and_the_chains():
         ops.use_triton(False)
 
 
-def test_chains_match_float64():
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 14), marks=pytest.mark.full)])
+def test_chains_match_float64(seeds):
     ops.use_triton(True)
     try:
-        for seed in range(14):
+        for seed in seeds:
             check_ops(seed, torch.bfloat16, "cuda")
     finally:
         ops.use_triton(False)

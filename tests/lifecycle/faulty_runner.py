@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from calotype.runner import DiffusionModelRunner, collective
+from tests.runners import MeasuringRunner
 
 
 class FaultyRunner(DiffusionModelRunner):
@@ -96,6 +97,10 @@ class FaultyRunner(DiffusionModelRunner):
                 states[0].latents = states[0].latents * torch.inf
             case _:
                 raise NotImplementedError(action)
+
+
+class FaultyMeasuringRunner(FaultyRunner, MeasuringRunner):
+    pass
 
 
 def _append(path, line):

@@ -69,6 +69,15 @@ class TestTensorParallel:
 
 
 @full
+def test_an_engine_starts_although_its_default_size_does_not_fit_one_rank(qwen, faults):
+    order = faults.arm("step", "run out of memory", prompt="warm-up", rank=0)
+    runner = "tests.lifecycle.faulty_runner.FaultyMeasuringRunner"
+    with faults.client(qwen, tensor_parallel_size=2, diffusion_model_runner_cls=runner) as client:
+        assert (len(order.strikes), client.stats()["kv_pages_total"]) == (1, 10)
+        assert_serves(client, qwen)
+
+
+@full
 def test_the_other_replica_takes_over_and_serves_on_when_one_is_given_up(qwen, faults):
     with faults.client(qwen, data_parallel_size=2, max_restarts=1) as client:
         workers = client.stats()["worker_pids"]

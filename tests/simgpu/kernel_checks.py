@@ -13,6 +13,7 @@ from calotype.attention import ops, select_backend, tuning
 from calotype.attention.samples import AttentionShape
 from calotype.attention.selection import fastest_backend
 from calotype.attention.torch_backend import TorchAttention, TorchBackend
+from calotype.errors import InvalidRequestError
 from tests.attention.reference import check_scenario
 from tests.simgpu import runtime
 from tests.simgpu.card import Kernel, card
@@ -68,6 +69,13 @@ def fallbacks():
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="not using wrong attention"):  # although it is remembered as the best
             assert type(tuning.fastest({"wrong": Wrong, "torch": TorchBackend}, TINY, GPU)[0]) is TorchBackend
+
+    illegal_access = mock.Mock(side_effect=RuntimeError("CUDA error: an illegal memory access was encountered"))
+    with (
+        mock.patch.object(torch.Tensor, "item", illegal_access),
+        pytest.raises(InvalidRequestError, match=r"wild attention left the GPU unusable.*another attention_backend"),
+    ):
+        tuning.is_right("wild", illegal_access, TINY, GPU)
 
     x = torch.ones(3, 8, device=GPU)
     assert tuning.use_checked_chains(TINY, GPU)

@@ -1,5 +1,8 @@
 """A runner with faults that no CPU would notice, to show that the simulator does."""
 
+import time
+from pathlib import Path
+
 import torch
 
 from tests.simgpu.runners import WithValues
@@ -16,3 +19,12 @@ class PlantedRunner(WithValues):
         if states[0].prompt == "host wait":
             prediction.max().item()
         return predictions
+
+    def decode(self, state):
+        """If the prompt is the path of a file, the decode holds 32 MiB for as long as that exists."""
+        if state.prompt.startswith("/"):
+            ballast = torch.empty(2**25, dtype=torch.uint8, device=self.device)
+            while Path(state.prompt).exists():
+                time.sleep(0.01)
+            del ballast
+        return super().decode(state)

@@ -96,6 +96,7 @@ class ShapesOnly(WithValues):
 
     def load_model(self, checkpoint, announce):
         def load_blank(loader, component, dtype=None):
+            loader.announce(f"loading {component}")
             return blank_model(loader.checkpoint, component, dtype or loader.dtype, loader.device)
 
         Loader.model = load_blank

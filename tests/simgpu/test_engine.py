@@ -8,9 +8,20 @@ import pytest
 import calotype
 from tests.loras import lora_oracle, make_lora
 from tests.simgpu.support import PACING, small_model, start, steady_waits, take_stages
-from tests.support import QWEN, SMALL, assert_all_match, assert_close, assert_idle, assert_matches, oracle, picture
+from tests.support import (
+    QWEN,
+    SMALL,
+    assert_all_match,
+    assert_close,
+    assert_idle,
+    assert_matches,
+    eventually,
+    oracle,
+    picture,
+)
 
 MIB = 2**20
+PLANTED = "tests.simgpu.planted.PlantedRunner"
 EDIT = SMALL | {"image": picture(1), "output_resolution": 64, "true_cfg_scale": 2, "negative_prompt": "no"}
 
 
@@ -23,7 +34,7 @@ def model(tmp_path_factory):
 def engine(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("USE_HUB_KERNELS", "YES")  # the tests are offline, so fetching one would end the start
-        client = start(model, "tests.simgpu.planted.PlantedRunner")
+        client = start(model, PLANTED)
     with client:
         yield client
         assert client.stats()["restarts"] == 0
@@ -107,7 +118,7 @@ class TestShortOfMemory:
     @pytest.fixture(scope="class")
     @classmethod
     def tight(cls, model):
-        with start(model, attention_backend="torch", kv_cache_pages=1024) as client:
+        with start(model, PLANTED, attention_backend="torch", kv_cache_pages=1024) as client:
             yield client
             assert_idle(client)
             assert client.stats()["restarts"] == 0
@@ -137,15 +148,31 @@ class TestShortOfMemory:
 
     def test_a_decode_that_cannot_fit_is_refused_at_once_with_advice_that_works(self, client, model):
         huge = {"height": 1024, "width": 1024, "num_inference_steps": 1, "output_type": "pil"}
-        with pytest.raises(calotype.GenerationError, match=r"1024x1024 would run out.*vae_tiling=True, which fits"):
+        with pytest.raises(calotype.GenerationError, match=r"1024x1024 would run out.*vae_tiling=True, with which"):
             client.generate("a fox", **huge)
         assert "step" not in [stage["stage"] for stage in take_stages(client)]
 
         client.generate("a hen", **SMALL)
-        with pytest.raises(calotype.GenerationError, match="vae_tiling=True, which fits"):
+        with pytest.raises(calotype.GenerationError, match="vae_tiling=True, with which"):
             client.generate("a fox", **huge)
         assert client.stats()["kv_pages_total"] == 1024, "a size that is known not to fit emptied the pool"
         assert np.asarray(client.generate("a fox", vae_tiling=True, **huge).images[0]).std() > 1
+
+    def test_a_running_decode_does_not_hold_up_the_steps_of_the_next_request(self, client, tmp_path):
+        large = {"height": 512, "width": 512, "num_inference_steps": 2}
+        client.collective_rpc("leave_room", args=(48 * MIB,))  # for one decode, and not for two
+        (before,) = client.collective_rpc("allocated_bytes")
+        (gate := tmp_path / "gate").touch()
+        try:
+            first = client.submit(str(gate), **large)
+            eventually(lambda: client.collective_rpc("allocated_bytes")[0] > before + 31 * MIB)
+            forwards = client.stats()["forward_passes"]
+            second = client.submit("a fox", **large)
+            eventually(lambda: client.stats()["forward_passes"] == forwards + 2)
+        finally:
+            gate.unlink()
+        assert len(first.result().images + second.result().images) == 2
+        assert client.stats()["kv_pages_total"] == 1024
 
     def test_a_pool_that_cannot_grow_back_fails_nobody(self, client, model):
         client.generate("a fox", height=512, width=512, num_inference_steps=1)

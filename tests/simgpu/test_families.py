@@ -39,6 +39,14 @@ def test_a_native_family_with_default_options(family, tmp_path_factory):
         assert_matches(client, model, **example_call(family))
 
 
+@full
+def test_without_the_fused_chains_the_torch_backend_launches_no_triton_kernel(tmp_path_factory):
+    model = small_model("flux2-klein", tmp_path_factory)
+    with start(model, attention_backend="torch", fused_chains=False) as client:
+        assert_matches(client, model, **example_call("flux2-klein"))
+        assert (client.stats()["fused_chains"], client.collective_rpc("triton_forms")) == (False, [[]])
+
+
 @pytest.mark.parametrize("family", ["sd3", pytest.param("sdxl", marks=full), pytest.param("stable-audio", marks=full)])
 def test_the_adapter(family, tmp_path_factory):
     model = small_model(family, tmp_path_factory)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
+import calotype
 from benchmarks.simulated import count_request, simulated_engine
 from tests.simgpu.published import write_published
 from tests.support import picture
@@ -88,10 +89,18 @@ def test_other_families(name, arguments, ceilings, pool_gib, tmp_path):
 
 
 @full
+def test_a_pool_that_is_set_too_large_is_named(tmp_path):
+    model = write_published("wan-1.3b", tmp_path / "wan")
+    refusal = pytest.raises(calotype.InvalidRequestError, match=r"\(109\.86 GiB\) do not fit.*smaller kv_cache_pages")
+    with refusal, simulated_engine(model, kv_cache_pages=10_000):
+        pass
+
+
+@full
 def test_an_engine_whose_default_size_does_not_fit_serves_what_does(tmp_path):
     with simulated_engine(write_published("wan-1.3b", tmp_path / "wan"), gpu_gb=20) as client:
         refused = count_request(client)
-        assert (refused["steps_begun"], "vae_tiling=True, which fits" in refused["error"]) == (0, True)
+        assert (refused["steps_begun"], "vae_tiling=True, with which" in refused["error"]) == (0, True)
         assert count_request(client, height=240, width=416)["ok"]
 
 

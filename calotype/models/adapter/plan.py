@@ -26,7 +26,7 @@ OWN = ""
 
 _NATIVE_OPTIONS = (
     *("attention_backend", "compile", "load_format", "kv_cache_pages", "page_size"),
-    *("gpu_memory_utilization", "encoder_cache_mb", "max_model_len"),
+    *("gpu_memory_utilization", "encoder_cache_mb", "max_model_len", "fused_chains"),
 )
 _SET_BY_THE_ENGINE = ("prompt", "generator", "seed", "return_dict", "output_type")
 _PIXELS_PER_TOKEN = 16 * 16
