@@ -33,7 +33,7 @@ gpu-check: $(GPU_INSTALLED)
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
-BENCH_PARTS := bench-qwen bench-klein bench-compiled bench-traffic bench-poisson \
+BENCH_PARTS := bench-qwen bench-qwen-40 bench-klein bench-compiled bench-traffic bench-poisson \
 	bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality
 BENCH := $(BIN)/python -m calotype bench --device cpu
 .PHONY: bench gpu-bench $(BENCH_PARTS)
@@ -42,6 +42,9 @@ bench: $(BENCH_PARTS)
 
 bench-qwen: $(INSTALLED)
 	$(BENCH) bench:qwen-image-2.1 --workload single --output out/$@
+
+bench-qwen-40: $(INSTALLED)
+	$(BENCH) bench:qwen-image-2.1 --workload single --size 512 --steps 40 --output out/$@
 
 bench-traffic: $(INSTALLED)
 	$(BENCH) bench:qwen-image-2.1 --workload small overtake edits --output out/$@

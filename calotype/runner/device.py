@@ -103,6 +103,12 @@ def mark(device: torch.device) -> torch.cuda.Event | None:
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
+def bind_thread(device: torch.device) -> None:
+    """A new thread's device is the first GPU, on which a stray CUDA call would open a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index)
+
+
 def side_stream(device: torch.device) -> torch.cuda.Stream | None:
     """Keep it: the allocator reuses memory only on the stream that first took it."""
     return torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -60,7 +60,7 @@ class KVConnector:
         self._stream = devices.side_stream(backend.device)
         self._copies: dict[str, _Copy] = {}
         # Opening and closing another GPU's memory both block, so neither happens on the stepping thread.
-        self._opener = ThreadPoolExecutor(1, "open-sender")
+        self._opener = ThreadPoolExecutor(1, "open-sender", devices.bind_thread, (backend.device,))
         self._senders: dict[str, Tensor] = {}  # used by the opener alone
         self.outcomes: dict[str, bool] = {}
         """Loads that have ended on all ranks, until they are retired."""
@@ -104,6 +104,7 @@ class KVConnector:
     def _pull(self, load: KVLoad, copy: _Copy, queued: torch.cuda.Event | None) -> None:
         pool = self._backend.pool
         try:
+            devices.bind_thread(self._backend.device)
             assert pool is not None
             pid, source = self._opener.submit(self._open, load.kv_sender_info, load.source_group).result()
             for first in range(0, len(load.source_pages), _PAGES_AT_ONCE):

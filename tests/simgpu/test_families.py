@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints import example_call
 from tests.simgpu.support import PACING, small_model, start, steady_waits
-from tests.support import assert_all_match, assert_matches, picture
+from tests.support import QWEN, assert_all_match, assert_matches, picture
 
 full = pytest.mark.full
 EDIT = {"image": picture(1), "max_sequence_length": 32}
@@ -45,6 +45,15 @@ def test_without_the_fused_chains_the_torch_backend_launches_no_triton_kernel(tm
     with start(model, attention_backend="torch", fused_chains=False) as client:
         assert_matches(client, model, **example_call("flux2-klein"))
         assert (client.stats()["fused_chains"], client.collective_rpc("triton_forms")) == (False, [[]])
+
+
+@full
+def test_replicas_on_other_gpus_than_the_first(tmp_path_factory):
+    model = small_model(QWEN, tmp_path_factory)
+    with start(model, device="cuda:1", data_parallel_size=2) as client:
+        assert client.stats()["device"] == "cuda:1"
+        call = example_call(QWEN) | {"image": picture(1)}
+        assert_all_match(client, model, [call | {"seed": seed} for seed in range(4)])
 
 
 @pytest.mark.parametrize("family", ["sd3", pytest.param("sdxl", marks=full), pytest.param("stable-audio", marks=full)])
