@@ -83,10 +83,13 @@ class Case:
 def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
     """A row for each length. The share is that of the backend that "auto" takes for a model like Qwen-Image 2.1."""
     device, shape = _device_and_shape(args)
-    chosen, names = "torch", ["cudnn", "triton", "triton-tma", "torch"]
     if device.type == "cuda":
         backend, timings = fastest_backend(shape, device)
-        chosen, names = backend.name, list(timings)
+        chosen = backend.name
+        names = list(timings)
+    else:
+        chosen = "torch"
+        names = ["cudnn", "triton", "triton-tma", "torch"]
     backends = {name: select_backend(name, device, shape.dtype, shape.head_size) for name in names}
     rows = []
     for prefix in (0, args.prefix):

@@ -9,9 +9,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
-
-from calotype.ipc.process import is_alive
 
 TOLERANCE = 1e-3
 QWEN = "qwen-image-2.1"
@@ -109,7 +108,10 @@ def eventually(condition, seconds=30):
 
 
 def is_gone(pid):
-    return not is_alive(pid)
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def shared_memory_of(pid):

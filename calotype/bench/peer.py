@@ -58,7 +58,8 @@ def main(name: str, parent_pid: str, config: str, outputs_path: str) -> None:
         device = pipeline.device
         orders = msgspec.json.Decoder(PeerOrder)
         for line in sys.stdin:
-            order, reply = orders.decode(line), None
+            order = orders.decode(line)
+            reply = None
             if order == "sleep":
                 pipeline.to("cpu", silence_dtype_warnings=True)
                 torch.cuda.empty_cache()

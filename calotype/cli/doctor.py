@@ -57,7 +57,8 @@ def _attention_backend() -> str:
 
     if not torch.cuda.is_available():
         return f"{select_backend('auto', 'cpu', torch.float32, 128).name} (on a CPU, Triton only interprets)"
-    shape, device = AttentionShape(heads=32, head_size=128, dtype=torch.bfloat16), torch.device("cuda", 0)
+    shape = AttentionShape(heads=32, head_size=128, dtype=torch.bfloat16)
+    device = torch.device("cuda", 0)
     with warnings.catch_warnings(record=True, action="always") as problems:
         backend, timings = fastest_backend(shape, device)
         chains = "fused" if tuning.use_checked_chains(shape, device) else "unfused"

@@ -144,7 +144,8 @@ class DiffusionEngine:
         if failure := self._run_own_requests(heavy, copies):
             logger.warning("a request of the default size fails here, though others may work: %s", failure.error)
             return harmless
-        needed, affordable = startup.pages_needed(heavy, config.page_size), self._affordable_pages()
+        needed = startup.pages_needed(heavy, config.page_size)
+        affordable = self._affordable_pages()
         if affordable < needed:
             logger.warning("the model fills more than gpu_memory_utilization, so the pool has only %d pages", needed)
         return min(useful, max(affordable, needed))

@@ -105,17 +105,18 @@ class CycleExecutor:
 
     def _provide_pool(self, output: DiffusionSchedulerOutput) -> Fault | None:
         """Resize the pool if told to. If any rank lacks the memory, this cycle fails and the next one tries again."""
-        runner, fault = self._runner, None
+        runner = self._runner
         self._pages_owed = output.kv_pool_pages or self._pages_owed
         if self._pages_owed is None or not output.scheduled_new_reqs:
             return None
+        fault = None
         try:
             pool = runner.allocate_pool(self._pages_owed)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
             fault = Fault.of(error, "allocating K/V pages", runner.rank)
-        if agreed := next(filter(None, runner.grid.control.gather_values(fault)), None):
+        if agreed := runner.grid.control.first_fault(fault):
             return Fault(*agreed)
         self._pages_owed = None
         self._send(PoolReady(pool))

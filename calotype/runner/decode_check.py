@@ -41,6 +41,9 @@ class Need(NamedTuple):
     bytes: int
     ran_out: bool
 
+    def fits(self, room: int) -> bool:
+        return not self.ran_out and self.bytes <= room
+
 
 class DecodeCheck:
     """A request passes if earlier measurements leave no doubt. Otherwise its decode is rehearsed on zeros.
@@ -68,7 +71,7 @@ class DecodeCheck:
         """
         need = self._find_need(state)
         room = self._room()
-        if need is None or (need.bytes <= room and not need.ran_out):
+        if need is None or need.fits(room):
             return
         most_room = max(0, room + spare_pool_bytes)
         if spare_pool_bytes and need.bytes <= most_room:
@@ -85,7 +88,7 @@ class DecodeCheck:
     def _fits_tiled(self, state: DiffusionRequestState, room: int) -> bool:
         tiled = dataclasses.replace(state, sampling=dataclasses.replace(state.sampling, vae_tiling=True))
         need = self._find_need(tiled)
-        return need is not None and need.bytes <= room and not need.ran_out
+        return need is not None and need.fits(room)
 
     def _room(self) -> int:
         device = self._family.device
@@ -106,7 +109,8 @@ class DecodeCheck:
 
     def _find_need(self, state: DiffusionRequestState) -> Need | None:
         """None if the family cannot decode before it has denoised."""
-        size, device = DecodeSize.of(state.sampling), self._family.device
+        size = DecodeSize.of(state.sampling)
+        device = self._family.device
         known = self._needs.get(size)
         if known is not None and (not known.ran_out or known.bytes > self._room()):
             return known

@@ -85,6 +85,10 @@ class Group:
             bodies = self._gather_bytes(data, max(lengths), None)
         return [msgspec.msgpack.decode(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
 
+    def first_fault(self, fault: Any) -> Any:
+        """The fault of the lowest rank that has one, or None."""
+        return next(filter(None, self.gather_values(fault)), None)
+
     def _gather_bytes(self, data: bytes, length: int, patience: float | None) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
         everyone = torch.empty(self.size, length, dtype=torch.uint8)
@@ -172,7 +176,7 @@ class RankGrid:
         if any(other != progress for other, _ in reports):
             raise OutOfStepError if fault else CollectiveError("another rank left the forward early")
         fault = next((fault for _, fault in reports if fault), None)
-        return next(filter(None, self._guidance_control.gather_values(fault)), None)
+        return self._guidance_control.first_fault(fault)
 
 
 def shares(total: int, parts: int) -> list[int]:

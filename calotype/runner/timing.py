@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from calotype.models.state import DiffusionRequestState, merge_stage_durations
 
 _UNREAD = "unread stage timers"
+
+
+class _Interval(NamedTuple):
+    stage: str
+    start: torch.cuda.Event
+    end: torch.cuda.Event
 
 
 class StageTimer:
@@ -27,15 +34,15 @@ class StageTimer:
             for state in states:
                 merge_stage_durations(state, durations)
             return
-        events = (self._stage, self._start_event, _record_event())
+        interval = _Interval(self._stage, self._start_event, _record_event())
         for state in states:
-            state.extra.setdefault(_UNREAD, []).append(events)
+            state.extra.setdefault(_UNREAD, []).append(interval)
 
 
 def read_timers(state: DiffusionRequestState) -> None:
     """Wait until the device has done a request's stages so far, and add their times to its durations."""
     if unread := state.extra.pop(_UNREAD, None):
-        unread[-1][2].synchronize()
+        unread[-1].end.synchronize()
         for stage, start, end in unread:
             merge_stage_durations(state, {stage: start.elapsed_time(end) / 1000})
 

@@ -10,6 +10,7 @@ from calotype.attention.tiles import TMA_HEAD_SIZES
 from tests.attention.ops_reference import check_ops
 from tests.attention.reference import check_isolation, check_scenario
 from tests.attention.support import allocation, ready_backend, row, sequence, three_layers
+from tests.gpu.strict_runner import refusing_to_wait
 
 pytestmark = pytest.mark.gpu
 
@@ -68,10 +69,6 @@ def test_a_forward_never_waits_for_the_device(name):
     backend = ready_backend(three_layers(head_size=128, dtype="bfloat16"), attn_backend=attn_backend, device="cuda")
     backend.install_diffusion_kv_metadata(allocation(sequences=(sequence(0, 20, (5, 2)),)))
     adapter, fused = backend.get_paged_attention_adapter(), torch.ones(28, 8, 128, dtype=torch.bfloat16, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with adapter.activate(adapter.prepare_batch([row(), row(4, kv_start_pos=20)])):
-            output = adapter.attend("full", *fused.split([4, 2, 2], dim=1), FullAttentionSpans([[(20, 24)]] * 2))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with refusing_to_wait(), adapter.activate(adapter.prepare_batch([row(), row(4, kv_start_pos=20)])):
+        output = adapter.attend("full", *fused.split([4, 2, 2], dim=1), FullAttentionSpans([[(20, 24)]] * 2))
     torch.testing.assert_close(output, fused[:, :4])

@@ -14,6 +14,7 @@ import pytest
 import calotype
 from benchmarks.simulated import count_request, simulated_engine
 from tests.simgpu.published import write_published
+from tests.simgpu.support import PACING
 from tests.support import picture
 
 full = pytest.mark.full
@@ -33,7 +34,7 @@ def square(side):
 def assert_within(counts, ceilings):
     assert counts["error"] is None
     assert counts["attention_backend"] == "cudnn"
-    assert counts["host_waits"] == ["an event in stepper.py:_pace"]
+    assert counts["host_waits"] == PACING
     assert counts["launches_per_step"] <= counts["kernels_per_step"] <= ceilings.kernels
     assert 0.8 * ceilings.memory_bound_gb < counts["memory_bound_gb_per_step"] <= ceilings.memory_bound_gb
     assert counts["peak_gib"] <= ceilings.peak_gib
