@@ -8,7 +8,7 @@ import time
 from collections import deque
 from typing import Any
 
-from calotype.cycle import DiffusionSchedulerOutput, validate_new_request_data_identity
+from calotype.scheduler_output import DiffusionSchedulerOutput, validate_new_request_data_identity
 from calotype.engine.executor import Executor, WorkerProcess
 from calotype.ipc import memfd
 from calotype.ipc.messages import AllocatePool, Start, Step

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from calotype.config import DiffusionConfig
-from calotype.cycle import DiffusionSchedulerOutput
+from calotype.scheduler_output import DiffusionSchedulerOutput
 from calotype.handle import TensorHandle
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RequestOutput, RunnerOutput
 from calotype.request import Inputs

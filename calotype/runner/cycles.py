@@ -8,7 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 
-from calotype.cycle import DiffusionSchedulerOutput, NewRequestData, kv_load_id, validate_new_request_data_identity
+from calotype.scheduler_output import DiffusionSchedulerOutput, NewRequestData, kv_load_id, validate_new_request_data_identity
 from calotype.ipc import cuda
 from calotype.ipc.messages import Message, PoolReady, Progress, StepDone
 from calotype.kv import ContextAllocation, DiffusionKVMetadata, SequenceAllocation

@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from calotype.cycle import DiffusionSchedulerOutput, KVLoad
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad
 from calotype.handle import TensorHandle
 from calotype.ipc import process, tensors
 from calotype.runner import device as devices

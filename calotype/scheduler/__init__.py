@@ -1,6 +1,6 @@
 """Who runs next and in which pages. Integers in, integers out: no torch, no I/O, no knowledge of models."""
 
-from calotype.cycle import (
+from calotype.scheduler_output import (
     CachedRequestData,
     DiffusionSchedulerOutput,
     KVConnectorMetadata,

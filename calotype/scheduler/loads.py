@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from calotype.cycle import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, kv_load_id
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, kv_load_id
 from calotype.scheduler.allocator import Allocation, PageAllocator
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from calotype.config import DiffusionConfig
-from calotype.cycle import CachedRequestData, DiffusionSchedulerOutput, KVConnectorMetadata, NewRequestData
+from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, KVConnectorMetadata, NewRequestData
 from calotype.outputs import BaseRunnerOutput, RunnerOutput
 from calotype.request import DiffusionRequest
 from calotype.scheduler.allocator import Allocation

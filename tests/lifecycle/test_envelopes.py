@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calotype.config import DiffusionConfig
-from calotype.cycle import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
+from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
 from calotype.handle import MemfdAddress, TensorHandle
 from calotype.ipc import export
 from calotype.ipc import messages as m
