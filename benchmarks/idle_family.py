@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calotype.models.batch import PackedBatch, Segment
-from calotype.models.family import NativeFamily
-from calotype.models.layers import AttentionLayer, Transformer
-from calotype.models.loading import Loader
-from calotype.models.state import DiffusionRequestState
+from calotype.layers.batch import ForwardBatch, Segment
+from calotype.models.base.family import NativeFamily
+from calotype.layers.attention import AttentionLayer
+from calotype.layers.transformer import Transformer
+from calotype.loader.components import Loader
+from calotype.models.base.state import DiffusionRequestState
 
 _WIDTH = 16
 _POSITIONS = torch.zeros(1, 1, dtype=torch.long)
@@ -37,16 +38,16 @@ class IdleTransformer(Transformer):
     def rope(self, positions: Tensor) -> Tensor:
         return positions
 
-    def condition(self, batch: PackedBatch) -> None:
+    def condition(self, batch: ForwardBatch) -> None:
         return None
 
-    def embed(self, batch: PackedBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         return batch.inputs["image"]
 
-    def run_blocks(self, hidden: Tensor, condition: None, batch: PackedBatch, blocks: range) -> Tensor:
+    def run_blocks(self, hidden: Tensor, condition: None, batch: ForwardBatch, blocks: range) -> Tensor:
         return hidden
 
-    def head(self, hidden: Tensor, condition: None, batch: PackedBatch) -> Tensor:
+    def head(self, hidden: Tensor, condition: None, batch: ForwardBatch) -> Tensor:
         return hidden
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from calotype.kv import DiffusionKVRequest
-from calotype.models.arguments import Parameter
-from calotype.models.planner import Call, Layout, Planner
+from calotype.inputs.arguments import Parameter
+from calotype.inputs.call import Call
+from calotype.inputs.planner import Layout, Planner
 
 
 class IdlePlanner(Planner):

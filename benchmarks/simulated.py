@@ -28,7 +28,7 @@ from calotype.bench.report import table
 from calotype.cli.options import positive_integer, positive_number
 from calotype.config import unknown_name
 from calotype.errors import describe
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from tests.simgpu import published
 from tests.simgpu.card import GIB, SIZE_VARIABLE, card, steady_step

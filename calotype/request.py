@@ -9,6 +9,7 @@ from typing import Any
 
 from calotype.handle import TensorHandle
 from calotype.kv import DiffusionKVRequest
+from calotype.segments import Branch
 
 Inputs = dict[str, TensorHandle | list[TensorHandle]]
 
@@ -72,7 +73,7 @@ _ARGUMENT_FIELDS = tuple(_FIELDS[: _FIELDS.index("extra_args")])
 
 @dataclass(frozen=True)
 class LoRAFile:
-    """One adapter. `fingerprint` changes whenever the file does."""
+    """One LoRA. `fingerprint` changes whenever the file does."""
 
     path: str
     fingerprint: str
@@ -92,7 +93,7 @@ class Plan:
     """What a request will cost, in tokens of a forward, and what its family worked out for the workers.
 
     A chunked request runs its whole schedule once per chunk and is decoded chunk by chunk.
-    `details` belongs to the family: token ids, sizes, cache keys.
+    `branches` has its tokens, if its planner states them as segments. `details` holds the planner's own plain values.
     """
 
     step_tokens: int = 1
@@ -100,6 +101,8 @@ class Plan:
     decode_tokens: int = 0
     chunks: tuple[Chunk, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
+    branches: tuple[Branch, ...] = ()
+    num_branches: int = 1
 
 
 @dataclass

@@ -16,8 +16,8 @@ import calotype
 from calotype import DiffusionRequestAbortedError, GenerationError, InvalidRequestError
 from calotype.config import DiffusionConfig
 from calotype.models.adapter.opening import open_pipelines
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.loading import Loader
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.loader.components import Loader
 from calotype.runner import DiffusionModelRunner, collective
 from tests import support
 from tests.support import SMALL, assert_all_match, assert_close, assert_matches, checkpoint, oracle, picture, stock

@@ -13,7 +13,7 @@ from PIL import Image
 import calotype
 from calotype.bench.stock import load_pipeline
 from calotype.config import DiffusionConfig
-from calotype.models.checkpoint import DEMO_FOLDER, Checkpoint
+from calotype.inputs.checkpoint import DEMO_FOLDER, Checkpoint
 from tests.support import assert_close, oracle
 from training.checker import GOOD_IOU, check
 from training.evaluate import EDIT_PROMPTS, drawing_with, score_edits, score_pictures

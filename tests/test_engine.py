@@ -18,7 +18,7 @@ from calotype.engine import (
     DiffusionRequest,
     DiffusionSamplingParams,
 )
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.scheduler import RequestScheduler, StepScheduler
 from tests.support import SMALL, assert_close, assert_idle, checkpoint, eventually, is_gone, oracle, picture

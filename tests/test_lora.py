@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 import calotype
-from calotype.models.lora import read_factors
-from calotype.models.lora_files import resolve_loras
+from calotype.loader.lora import read_factors
+from calotype.inputs.lora_files import resolve_loras
 from tests.loras import adapted, lora_oracle, lora_tensors, make_lora
 from tests.support import QWEN, SMALL, assert_close, assert_idle, checkpoint, media, oracle, picture
 
@@ -257,7 +257,7 @@ def test_folders_and_hub_ids_name_a_file(tmp_path, monkeypatch):
 @pytest.mark.full
 def test_reading_needs_no_peft(write):
     script = (
-        "import sys; sys.modules['peft'] = None; from calotype.models.lora import read_factors;"
+        "import sys; sys.modules['peft'] = None; from calotype.loader.lora import read_factors;"
         f"print(len(read_factors({write(kohya(original_klein()))!r}, 'Flux2LoraLoaderMixin')))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "10"

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from calotype.config import DiffusionConfig
 from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest, KVContext
-from calotype.models.hashing import Block, page_hashes
+from calotype.inputs.hashing import Block, page_hashes
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Plan
 from calotype.scheduler import (

@@ -4,7 +4,7 @@ import pytest
 import torch
 from diffusers import FlowMapEulerDiscreteScheduler, UniPCMultistepScheduler
 
-from calotype.models.solvers import WITHOUT_WAITS
+from calotype.loader.host_solvers import WITHOUT_WAITS
 
 FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from calotype.models.qwen_image.still_vae import specialise
-from calotype.models.upsampling import DoublingConv
+from calotype.layers.upsampling import DoublingConv
 
 SHAPES = {
     "published depth": {"base_dim": 6, "decoder_base_dim": 9},

@@ -11,7 +11,7 @@ import transformers
 
 from calotype.bench import checkpoints
 from calotype.bench.stock import ImageOnlyQwen3VLProcessor
-from calotype.models.checkpoint import DEFAULTS_FILE, DEFAULTS_VERSION
+from calotype.inputs.checkpoint import DEFAULTS_FILE, DEFAULTS_VERSION
 from training.scenes import COLOURS, SHAPES, SIZE
 from training.transformer_stage import LAST_TIME
 

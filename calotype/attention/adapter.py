@@ -70,9 +70,7 @@ class DiffusionPagedAttentionAdapter:
         if num_tokens > max_tokens:
             raise ValueError(f"a batch holds at most {max_tokens} tokens, not {num_tokens}")
         bindings = [self._bind(row.identity) for row in rows]
-        contexts = [
-            self._bind((row.request_id, None, row.read_context_id)) if row.read_context_id else None for row in rows
-        ]
+        contexts = [[self._bind((row.request_id, None, name)) for name in row.read_context_ids] for row in rows]
         builder = BatchBuilder(rows, bindings, contexts, tables.block_size, self.device)
         batch = builder.build(self.layers, self.attn_groups)
         self.invalidate_prepared_batches()
@@ -194,7 +192,7 @@ class DiffusionPagedAttentionAdapter:
 
     def _with_plan(self, plain: AttentionMetadata, plan: PagedPiecewisePlan) -> AttentionMetadata:
         if plain not in self._piecewise_metadata:
-            self._piecewise_metadata[plain] = AttentionMetadata(plain.rows, plan.segments, plain.block_table)
+            self._piecewise_metadata[plain] = dataclasses.replace(plain, segments=plan.segments, kernel_inputs=None)
         return self._piecewise_metadata[plain]
 
     def _locate_tokens(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calotype.attention.interface import Writes
 from calotype.attention.layer import DiffusionPagedAttentionLayerAdapter
-from calotype.attention.plan import AttentionMetadata, RowKeys, Segment, slots_of, upload
+from calotype.attention.plan import AttentionMetadata, RowKeys, QuerySegment, slots_of, upload, upload_int32, upload_table
 from calotype.attention.rows import DiffusionPagedAttentionRow, DiffusionPagedAttentionRowBinding
 from calotype.kv import SEQUENCE_ROLE, pages_for
 
@@ -43,12 +43,14 @@ class BatchBuilder:
 
     rows: tuple[DiffusionPagedAttentionRow, ...]
     bindings: Sequence[DiffusionPagedAttentionRowBinding]
-    contexts: Sequence[DiffusionPagedAttentionRowBinding | None]
+    contexts: Sequence[Sequence[DiffusionPagedAttentionRowBinding]]
     block_size: int
     device: torch.device
 
     def __post_init__(self) -> None:
         self._starts = [0, *accumulate(row.query_len for row in self.rows)]
+        self._query_start_loc = upload_int32(self._starts, self.device)
+        self._seq_lens = upload_int32([row.seq_len for row in self.rows], self.device)
 
     def build(
         self, layers: Mapping[str, DiffusionPagedAttentionLayerAdapter], groups: Sequence[Sequence[str]]
@@ -61,9 +63,11 @@ class BatchBuilder:
         writes_by_layer: dict[str, Writes | None] = {}
         metadata: dict[str, AttentionMetadata] = {}
         for group, names in enumerate(groups):
-            tables.append(self._table([binding.block_ids[group] for binding in self.bindings]))
+            tables.append(upload_table([binding.block_ids[group] for binding in self.bindings], self.device))
             slots_by_layer |= dict.fromkeys(names, slot_mappings[group])
-            writes_by_layer |= dict.fromkeys(names, self._writes(host_slots[group]))
+            written = np.flatnonzero(host_slots[group] >= 0)
+            writes = Writes(upload(written, self.device), slot_mappings[group]) if written.size else None
+            writes_by_layer |= dict.fromkeys(names, writes)
             if any(self.contexts) and layers[names[0]].spec.cache_role != SEQUENCE_ROLE:
                 metadata |= dict.fromkeys(names, self._cross_attention(group))
                 continue
@@ -74,9 +78,9 @@ class BatchBuilder:
         return PreparedDiffusionPagedAttentionBatch(
             rows=self.rows,
             num_tokens=self._starts[-1],
-            row_indices=self._int32([binding.row_index for binding in self.bindings]),
-            seq_lens=self._int32([row.seq_len for row in self.rows]),
-            query_start_loc=self._int32(self._starts),
+            row_indices=upload_int32([binding.row_index for binding in self.bindings], self.device),
+            seq_lens=self._seq_lens,
+            query_start_loc=self._query_start_loc,
             positions=upload(positions, self.device),
             block_tables=tuple(tables),
             slot_mappings=slot_mappings,
@@ -112,41 +116,34 @@ class BatchBuilder:
                 raise ValueError(f"two rows write the same slot: token {offset} of page {page}")
         return slots
 
-    def _writes(self, slots: np.ndarray) -> Writes | None:
-        tokens = np.flatnonzero(slots >= 0)
-        return Writes(upload(tokens, self.device), upload(slots[tokens], self.device)) if tokens.size else None
-
     def _self_attention(self, group: int, table: Tensor, causal: bool) -> AttentionMetadata:
-        keys, fault = [], None
+        keys = []
+        fault = None
         for row, binding, first in zip(self.rows, self.bindings, self._starts, strict=False):
-            blocks, num_stored = binding.block_ids[group], row.seq_len - row.query_len
+            blocks = binding.block_ids[group]
+            num_stored = row.seq_len - row.query_len
             keys.append(RowKeys(first, row.query_len, row.kv_start_pos, num_stored, row.num_zero_keys, blocks))
             if causal and row.fresh_end != row.seq_len:
                 fault = f"causal and piecewise attention need the fresh tokens to end at seq_len, unlike {row}"
             elif pages_for(_read_end(row), self.block_size) > len(blocks):
                 fault = f"row {row.identity} has too few pages in this layer's cache group"
-        segments = tuple((Segment(0, row.query_len, row.query_len, causal),) for row in self.rows)
-        return AttentionMetadata(tuple(keys), segments, table, fault=fault)
+        segments = tuple((QuerySegment(0, row.query_len, row.query_len, causal),) for row in self.rows)
+        return AttentionMetadata(tuple(keys), segments, table, self._query_start_loc, self._seq_lens, fault=fault)
 
     def _cross_attention(self, group: int) -> AttentionMetadata:
-        keys, fault = [], None
-        for row, context, first in zip(self.rows, self.contexts, self._starts, strict=False):
-            length, blocks = (context.max_seq_len, context.block_ids[group]) if context else (0, ())
-            keys.append(RowKeys(first, row.query_len, length, length, 0, blocks))
-            if not 0 < pages_for(length, self.block_size) <= len(blocks):
-                fault = f"row {row.identity} reads no context of this layer's cache group"
-        segments = tuple((Segment(0, row.query_len, 0, False),) for row in self.rows)
-        table = self._table([row.blocks for row in keys])
-        return AttentionMetadata(tuple(keys), segments, table, cross=True, fault=fault)
-
-    def _table(self, rows: Sequence[tuple[int, ...]]) -> Tensor:
-        table = np.zeros((len(rows), max(1, *map(len, rows))), np.int32)
-        for index, blocks in enumerate(rows):
-            table[index, : len(blocks)] = blocks
-        return upload(table, self.device)
-
-    def _int32(self, values: Sequence[int]) -> Tensor:
-        return upload(np.array(values, np.int32), self.device)
+        """Each row reads the one of its contexts that has pages in this group."""
+        keys = []
+        fault = None
+        for row, contexts, first in zip(self.rows, self.contexts, self._starts, strict=False):
+            own = [context for context in contexts if context.block_ids[group]]
+            if len(own) == 1:
+                length = own[0].max_seq_len
+                keys.append(RowKeys(first, row.query_len, length, length, 0, own[0].block_ids[group]))
+            else:
+                keys.append(RowKeys(first, row.query_len, 0, 0, 0, ()))
+                fault = f"row {row.identity} reads no context of this layer's cache group, or several"
+        segments = [[QuerySegment(0, row.query_len, 0, causal=False)] for row in self.rows]
+        return replace(AttentionMetadata.of_rows(keys, segments, self.device), cross=True, fault=fault)
 
 
 def _read_end(row: DiffusionPagedAttentionRow) -> int:

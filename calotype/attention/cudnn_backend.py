@@ -89,9 +89,9 @@ class CudnnAttention:
         for batch, kernel, launch in plan.continued:
             begun, lse = kernel(batch.view(query), batch.view(key), batch.view(value), self._scale)
             partial = PartialAttention(batch.first_token, _packed(begun).contiguous(), lse)
-            self._triton.launch(launch, output, query, key, value, cache, metadata.block_table, partial)
+            self._triton.launch(launch, output, query, key, value, cache, metadata, partial)
         if plan.rest is not None:
-            self._triton.launch(plan.rest, output, query, key, value, cache, metadata.block_table)
+            self._triton.launch(plan.rest, output, query, key, value, cache, metadata)
         return output
 
     def _attend_whole(self, batch: _Batch, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -10,10 +10,15 @@ from calotype.attention.plan import AttentionMetadata
 
 
 class Writes(NamedTuple):
-    """The packed tokens to store, and the slot of each. Both are int64."""
+    """The packed `tokens` to store. `slot_mapping` has the slot of every packed token. Both are int64."""
 
     tokens: Tensor
-    slots: Tensor
+    slot_mapping: Tensor
+
+    @property
+    def slots(self) -> Tensor:
+        """Those of `tokens`."""
+        return self.slot_mapping[self.tokens]
 
 
 class AttentionImpl(Protocol):

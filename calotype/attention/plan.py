@@ -33,7 +33,7 @@ class RowKeys(NamedTuple):
         return positions
 
 
-class Segment(NamedTuple):
+class QuerySegment(NamedTuple):
     """Queries `start` to `end` of a row, counted from its first fresh token.
 
     They see the row's first `num_fresh_keys` fresh keys; causal ones only up to their own.
@@ -49,16 +49,33 @@ class Segment(NamedTuple):
 class AttentionMetadata:
     """What the layers of one cache group attend over. It lasts as long as its prepared batch.
 
+    `query_start_loc` and `seq_lens` are as in the prepared batch, and say for the device what `rows` says for the host.
     `fault` says why these rows cannot serve these layers. It is raised only if such a layer runs.
     `kernel_inputs` belongs to the backend, which fills it on first use.
     """
 
     rows: tuple[RowKeys, ...]
-    segments: tuple[tuple[Segment, ...], ...]
+    segments: tuple[tuple[QuerySegment, ...], ...]
     block_table: Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
     cross: bool = False
     fault: str | None = None
     kernel_inputs: Any = field(default=None, repr=False)
+
+    @classmethod
+    def of_rows(
+        cls, rows: Sequence[RowKeys], segments: Sequence[Sequence[QuerySegment]], device: torch.device
+    ) -> AttentionMetadata:
+        """For keys that are not a prepared batch's own, such as a context's."""
+        starts = [row.first_token for row in rows] + [rows[-1].first_token + rows[-1].query_len]
+        return cls(
+            tuple(rows),
+            tuple(map(tuple, segments)),
+            block_table=upload_table([row.blocks for row in rows], device),
+            query_start_loc=upload_int32(starts, device),
+            seq_lens=upload_int32([row.num_stored + row.query_len for row in rows], device),
+        )
 
 
 @dataclass(frozen=True)
@@ -66,7 +83,7 @@ class PagedPiecewisePlan:
     """Each row's queries, cut into causal and full segments by `spans`."""
 
     spans: FullAttentionSpans
-    segments: tuple[tuple[Segment, ...], ...]
+    segments: tuple[tuple[QuerySegment, ...], ...]
 
 
 def plan_piecewise(rows: Sequence[DiffusionPagedAttentionRow], spans: FullAttentionSpans) -> PagedPiecewisePlan:
@@ -75,7 +92,7 @@ def plan_piecewise(rows: Sequence[DiffusionPagedAttentionRow], spans: FullAttent
     return PagedPiecewisePlan(spans, tuple(map(_cut, rows, spans.full_attn_spans)))
 
 
-def _cut(row: DiffusionPagedAttentionRow, spans: Spans) -> tuple[Segment, ...]:
+def _cut(row: DiffusionPagedAttentionRow, spans: Spans) -> tuple[QuerySegment, ...]:
     if row.fresh_end != row.seq_len:
         raise ValueError(f"piecewise attention needs the fresh tokens to end at seq_len, unlike {row}")
     if spans and spans[-1][1] > row.seq_len:
@@ -83,21 +100,34 @@ def _cut(row: DiffusionPagedAttentionRow, spans: Spans) -> tuple[Segment, ...]:
     segments = []
     done = 0
     for span_start, span_end in spans:
-        start, end = max(span_start - row.kv_start_pos, 0), span_end - row.kv_start_pos
+        start = max(span_start - row.kv_start_pos, 0)
+        end = span_end - row.kv_start_pos
         if end <= 0:
             continue
         if start > done:
-            segments.append(Segment(done, start, start, causal=True))
-        segments.append(Segment(start, end, end, causal=False))
+            segments.append(QuerySegment(done, start, start, causal=True))
+        segments.append(QuerySegment(start, end, end, causal=False))
         done = end
     if done < row.query_len:
-        segments.append(Segment(done, row.query_len, row.query_len, causal=True))
+        segments.append(QuerySegment(done, row.query_len, row.query_len, causal=True))
     return tuple(segments)
 
 
 def slots_of(blocks: Sequence[int], positions: np.ndarray, block_size: int) -> np.ndarray:
     """The index of each position among all the pool's tokens."""
     return np.asarray(blocks, np.int64)[positions // block_size] * block_size + positions % block_size
+
+
+def upload_table(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """Each row's pages, padded to the longest."""
+    table = np.zeros((len(rows), max(1, *map(len, rows))), np.int32)
+    for index, blocks in enumerate(rows):
+        table[index, : len(blocks)] = blocks
+    return upload(table, device)
+
+
+def upload_int32(values: Sequence[int], device: torch.device) -> Tensor:
+    return upload(np.array(values, np.int32), device)
 
 
 def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from calotype.scalars import is_integer
 
 DiffusionKVIdentity = tuple[str, int | None, str | None]
 """`(request_id, sequence_id, None)` for a sequence, `(request_id, None, context_id)` for a context."""
@@ -12,9 +14,8 @@ DiffusionKVIdentity = tuple[str, int | None, str | None]
 Spans = tuple[tuple[int, int], ...]
 
 
-def require_int(name: str, value: object, minimum: int = 0) -> None:
-    is_int = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
-    if not is_int or value < minimum:  # type: ignore[operator]
+def require_int(name: str, value: Any, minimum: int = 0) -> None:
+    if not is_integer(value) or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
 
 
@@ -27,8 +28,9 @@ def require_name(name: str, value: object) -> None:
 class DiffusionPagedAttentionRow:
     """`query_len` fresh tokens from `kv_start_pos` on, in a row of `seq_len` whose other tokens are in pages.
 
-    `read_context_id` names the context that cross-attention layers read for this row. Fresh tokens inside the
-    allocation are stored unless `store` is false. `num_zero_keys` all-zero keys and values join self-attention.
+    `read_context_id` names the context that cross-attention layers read for this row, or one for each cache role.
+    Fresh tokens inside the allocation are stored unless `store` is false. `num_zero_keys` all-zero keys and values
+    join self-attention.
     """
 
     request_id: str
@@ -37,7 +39,7 @@ class DiffusionPagedAttentionRow:
     sequence_id: int | None = None
     context_id: str | None = None
     kv_start_pos: int = 0
-    read_context_id: str | None = None
+    read_context_id: str | tuple[str, ...] | None = None
     store: bool = True
     num_zero_keys: int = 0
 
@@ -49,8 +51,8 @@ class DiffusionPagedAttentionRow:
             require_int("sequence_id", self.sequence_id)
         else:
             require_name("context_id", self.context_id)
-        if self.read_context_id is not None:
-            require_name("read_context_id", self.read_context_id)
+        for context_id in self.read_context_ids:
+            require_name("read_context_id", context_id)
             if self.context_id is not None:
                 raise ValueError("only a sequence row can have a read_context_id")
         require_int("query_len", self.query_len, 1)
@@ -63,6 +65,14 @@ class DiffusionPagedAttentionRow:
     @property
     def identity(self) -> DiffusionKVIdentity:
         return (self.request_id, self.sequence_id, self.context_id)
+
+    @property
+    def read_context_ids(self) -> tuple[str, ...]:
+        if self.read_context_id is None:
+            return ()
+        if isinstance(self.read_context_id, tuple):
+            return self.read_context_id
+        return (self.read_context_id,)
 
     @property
     def fresh_end(self) -> int:

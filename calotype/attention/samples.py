@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calotype.attention import ops
 from calotype.attention.interface import AttentionBackend, Writes
-from calotype.attention.plan import AttentionMetadata, RowKeys, Segment, slots_of, upload
+from calotype.attention.plan import AttentionMetadata, RowKeys, QuerySegment, slots_of, upload
 from calotype.kv import pages_for
 
 
@@ -31,12 +31,12 @@ class AttentionSample:
     """One forward whose rows share a prefix. The prefix lies in shuffled pages, and all else in the pool is NaN."""
 
     def __init__(
-        self, shape: AttentionShape, device: torch.device, prefix: int, rows: Sequence[Sequence[Segment]], zeros: int
+        self, shape: AttentionShape, device: torch.device, prefix: int, rows: Sequence[Sequence[QuerySegment]], zeros: int
     ) -> None:
         self._shape = shape
         self._device = device
         self._prefix = prefix
-        self._segments = tuple(map(tuple, rows))
+        self._segments = rows
         self._blocks = tuple(np.random.default_rng(0).permutation(pages_for(prefix, shape.page_size) + 1).tolist())
         self._rows: list[RowKeys] = []
         tokens = 0
@@ -50,13 +50,13 @@ class AttentionSample:
     @classmethod
     def of_a_step(cls, shape: AttentionShape, device: torch.device, prefix: int, target: int) -> AttentionSample:
         """One row whose `target` tokens see each other and the prefix."""
-        return cls(shape, device, prefix, [[Segment(0, target, target, causal=False)]], zeros=0)
+        return cls(shape, device, prefix, [[QuerySegment(0, target, target, causal=False)]], zeros=0)
 
     @classmethod
     def of_every_path(cls, shape: AttentionShape, device: torch.device) -> AttentionSample:
         """Stored, zero, causal and full keys, in whole and partial tiles, and neighbouring rows of one length."""
-        piecewise = [Segment(0, 20, 20, True), Segment(20, 170, 170, False), Segment(170, 300, 300, True)]
-        full = [Segment(0, 150, 150, False)]
+        piecewise = [QuerySegment(0, 20, 20, True), QuerySegment(20, 170, 170, False), QuerySegment(170, 300, 300, True)]
+        full = [QuerySegment(0, 150, 150, False)]
         return cls(shape, device, 300, [piecewise, full, full], zeros=3)
 
     def prepare(self, backend: AttentionBackend) -> Callable[[], Tensor]:
@@ -70,8 +70,7 @@ class AttentionSample:
             slots = slots_of(self._blocks, tokens, shape.page_size)
             key, value = self.stored
             impl.store(key, value, cache, Writes(upload(tokens, device), upload(slots, device)))
-        table = upload(np.array([self._blocks] * len(self._rows), np.int32), device)
-        metadata = AttentionMetadata(tuple(self._rows), self._segments, table)
+        metadata = AttentionMetadata.of_rows(self._rows, self._segments, device)
         query, key, value = self.fresh
         return functools.partial(impl.attend, query, key, value, cache, metadata)
 

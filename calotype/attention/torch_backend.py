@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from calotype.attention.interface import Writes
-from calotype.attention.plan import AttentionMetadata, RowKeys, Segment, slots_of, upload
+from calotype.attention.plan import AttentionMetadata, RowKeys, QuerySegment, slots_of, upload
 
 # Neighbouring rows of one shape share a call, padded to the longest prefix, while the padding costs less than
 # the call that it saves and the gathered keys stay small.
@@ -50,8 +50,9 @@ class TorchAttention:
         self._scale = softmax_scale
 
     def store(self, key: Tensor, value: Tensor, cache: Tensor, writes: Writes) -> None:
+        slots = writes.slots
         for fresh, stored in zip((key, value), cache.flatten(0, 1).unbind(1), strict=True):
-            stored[writes.slots] = fresh.index_select(0, writes.tokens)
+            stored[slots] = fresh.index_select(0, writes.tokens)
 
     def attend(
         self, query: Tensor, key: Tensor | None, value: Tensor | None, cache: Tensor, metadata: AttentionMetadata
@@ -109,7 +110,7 @@ def _keys_and_values(key: Tensor | None, value: Tensor | None, cache: Tensor, ru
     return keys, values
 
 
-def _split_into_runs(metadata: AttentionMetadata) -> Iterator[tuple[list[RowKeys], tuple[Segment, ...]]]:
+def _split_into_runs(metadata: AttentionMetadata) -> Iterator[tuple[list[RowKeys], tuple[QuerySegment, ...]]]:
     run, shape = [metadata.rows[0]], metadata.segments[0]
     for row, segments in zip(metadata.rows[1:], metadata.segments[1:], strict=True):
         if segments != shape or not _can_join(run, row):
@@ -130,7 +131,7 @@ def _can_join(run: Sequence[RowKeys], row: RowKeys) -> bool:
     )
 
 
-def _plan_run(rows: Sequence[RowKeys], segments: Sequence[Segment], cache: Tensor, cross: bool) -> _Run:
+def _plan_run(rows: Sequence[RowKeys], segments: Sequence[QuerySegment], cache: Tensor, cross: bool) -> _Run:
     first, zeros = rows[0], rows[0].num_zero_keys
     stored_ends = np.array([zeros + row.num_stored for row in rows])
     fresh_start = int(stored_ends.max())
@@ -149,7 +150,7 @@ def _plan_run(rows: Sequence[RowKeys], segments: Sequence[Segment], cache: Tenso
     return _Run(tokens, len(rows), zeros, fresh_start, width, slots, calls)
 
 
-def _plan_call(segment: Segment, stored_ends: np.ndarray, like: Tensor) -> _Call:
+def _plan_call(segment: QuerySegment, stored_ends: np.ndarray, like: Tensor) -> _Call:
     fresh_start = int(stored_ends.max())
     queries, num_keys = slice(segment.start, segment.end), fresh_start + segment.num_fresh_keys
     if segment.causal and fresh_start + segment.start == 0:

@@ -77,11 +77,13 @@ class TritonAttention:
         self._tma = tma
 
     def store(self, key: Tensor, value: Tensor, cache: Tensor, writes: Writes) -> None:
-        key, value = with_dense_last_dim(key), with_dense_last_dim(value)
-        count, (_, kv_heads, head_size) = writes.tokens.shape[0], key.shape
+        key = with_dense_last_dim(key)
+        value = with_dense_last_dim(value)
+        count = len(writes.tokens)
+        _, kv_heads, head_size = key.shape
         tokens = min(power_of_two(count), 1024) if INTERPRETED else 32
         store_kv[-(-count // tokens), kv_heads](
-            cache, key, value, writes.tokens, writes.slots, count,
+            cache, key, value, writes.tokens, writes.slot_mapping, count,
             *key.stride()[:2], *value.stride()[:2], cache.stride(1),
             kv_heads, head_size, power_of_two(head_size), tokens, enable_fp_fusion=True,
         )  # fmt: skip
@@ -93,7 +95,7 @@ class TritonAttention:
             whole_rows = [QueryRange(index, 0, row.query_len) for index, row in enumerate(metadata.rows)]
             metadata.kernel_inputs = self.plan(metadata, whole_rows, fresh_key_limits(metadata), query)
         output = query.new_empty(query.shape)
-        self.launch(metadata.kernel_inputs, output, query, key, value, cache, metadata.block_table)
+        self.launch(metadata.kernel_inputs, output, query, key, value, cache, metadata)
         return output
 
     def plan(
@@ -102,16 +104,16 @@ class TritonAttention:
         """One launch for the queries in `ranges`. Within a range, `limits` must never fall."""
         tiles = self._tiles or _choose_tiles(metadata, query)
         lines = []
+        num_keys = []
         for index, start, end in ranges:
             row = metadata.rows[index]
-            shared = (index, row.first_token, row.query_len, row.fresh_position, row.num_stored, row.num_zero_keys)
             for first in range(start, end, tiles.queries):
-                lines.append((*shared, first, min(first + tiles.queries, end) - 1))
-        work = np.array(lines, np.int32)
-        _, first_token, _, _, num_stored, _, _, last_query = work.T
+                last = min(first + tiles.queries, end) - 1
+                lines.append((index, first, last, row.fresh_position, row.num_zero_keys))
+                num_keys.append(row.num_stored + limits[row.first_token + last])
         # The tiles with the most keys start first, so that short ones fill the end of the launch.
-        order = np.argsort(-(num_stored + limits[first_token + last_query]), kind="stable")
-        return Launch(tiles, upload(work[order], query.device), upload(limits, query.device))
+        work = np.array(lines, np.int32)[np.argsort(np.negative(num_keys), kind="stable")]
+        return Launch(tiles, upload(work, query.device), upload(limits, query.device))
 
     def launch(
         self,
@@ -121,7 +123,7 @@ class TritonAttention:
         key: Tensor | None,
         value: Tensor | None,
         cache: Tensor,
-        block_table: Tensor,
+        metadata: AttentionMetadata,
         partial: PartialAttention | None = None,
     ) -> None:
         """Write the launch's queries' share of `output`. Their softmax continues from `partial`, if there is one."""
@@ -141,7 +143,8 @@ class TritonAttention:
         if partial is not None:
             continued = (partial.output, partial.lse, partial.first_token, partial.lse.shape[2], *partial.lse.stride())
         paged_attention[work.shape[0], heads](
-            output, query, key, value, cache, block_table, work, limits, self._scale_in_base_2, block_table.stride(0),
+            output, query, key, value, cache, metadata.block_table, metadata.query_start_loc, metadata.seq_lens,
+            work, limits, self._scale_in_base_2, metadata.block_table.stride(0),
             *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], cache.stride(1),
             key_tiles, value_tiles, cache_tiles, *continued,
             heads, kv_heads, head_size, max(16, power_of_two(head_size)), page, tiles.queries, tiles.keys,

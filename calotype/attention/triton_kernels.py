@@ -65,7 +65,7 @@ def _pages_of_tile(blocks, start, end, PAGE: tl.constexpr, KEYS: tl.constexpr):
     ]
 )  # fmt: skip
 def paged_attention(
-    output, query, key, value, cache, block_table, work, limits, scale, table_stride,
+    output, query, key, value, cache, block_table, query_start_loc, seq_lens, work, limits, scale, table_stride,
     query_stride, query_head_stride, key_stride, key_head_stride, value_stride, value_head_stride, slot_stride,
     key_tiles, value_tiles, cache_tiles,
     partial, lse, partial_token, lse_length, lse_row_stride, lse_head_stride, lse_query_stride,
@@ -80,15 +80,18 @@ def paged_attention(
     The `*_tiles` are TMA descriptors, or None for ordinary loads. `partial` and `lse` are None, or the result of
     attending over other keys, from which the softmax goes on.
     """
-    line = work + tl.program_id(0) * 8
-    blocks = block_table + tl.load(line) * table_stride
-    row_token = tl.load(line + 1).to(tl.int64)
-    query_len = tl.load(line + 2)
+    line = work + tl.program_id(0) * 5
+    row = tl.load(line)
+    first_query = tl.load(line + 1)
+    last_query = tl.load(line + 2)
     fresh_position = tl.load(line + 3)
-    num_stored = tl.load(line + 4)
-    num_zero_keys = tl.load(line + 5)
-    first_query = tl.load(line + 6)
-    last_query = tl.load(line + 7)
+    num_zero_keys = tl.load(line + 4)
+
+    blocks = block_table + row * table_stride
+    row_start = tl.load(query_start_loc + row)
+    query_len = tl.load(query_start_loc + row + 1) - row_start
+    num_stored = tl.load(seq_lens + row) - query_len
+    row_token = row_start.to(tl.int64)
 
     head = tl.program_id(1).to(tl.int64)
     kv_head = head // (HEADS // KV_HEADS)
@@ -170,7 +173,7 @@ def paged_attention(
 
 @triton.jit(do_not_specialize=["count"])
 def store_kv(
-    cache, key, value, tokens, slots, count,
+    cache, key, value, tokens, slot_mapping, count,
     key_stride, key_head_stride, value_stride, value_head_stride, slot_stride,
     KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -179,7 +182,8 @@ def store_kv(
     head, dims = tl.program_id(1).to(tl.int64), tl.arange(0, PADDED_SIZE)[None, :]
     mask = (entries < count) & (dims < HEAD_SIZE)
     sources = tl.load(tokens + entries, entries < count, other=0)
-    stored = cache + tl.load(slots + entries, entries < count, other=0) * slot_stride + head * HEAD_SIZE + dims
+    slots = tl.load(slot_mapping + sources, entries < count, other=0)
+    stored = cache + slots * slot_stride + head * HEAD_SIZE + dims
     tl.store(stored, tl.load(key + sources * key_stride + head * key_head_stride + dims, mask), mask)
     stored += KV_HEADS * HEAD_SIZE
     tl.store(stored, tl.load(value + sources * value_stride + head * value_head_stride + dims, mask), mask)

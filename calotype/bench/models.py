@@ -10,7 +10,7 @@ from typing import Any
 
 from calotype.config import unknown_name
 from calotype.errors import InvalidRequestError
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 
 # Where Qwen-Image 2.1, klein 9B and Wan 1.3B differ from the transformers that the builders make.
 _PUBLISHED: dict[str, dict[str, Any]] = {

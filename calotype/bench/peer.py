@@ -15,7 +15,7 @@ from calotype.bench.stock import component_dtypes, load_pipeline, random_transfo
 from calotype.bench.workloads import PeerOrder, PeerReply, Request, sleep_until
 from calotype.config import DiffusionConfig
 from calotype.ipc.process import die_with_parent
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 
 
 def load(config: DiffusionConfig, *, compiled: bool) -> Any:

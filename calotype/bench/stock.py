@@ -13,9 +13,9 @@ import transformers
 from diffusers import DiffusionPipeline
 from transformers.utils import is_torchvision_available
 
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.loading import pipeline_class
-from calotype.models.weights import random_weight
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.loader.components import pipeline_class
+from calotype.loader.weights import random_weight
 
 
 class ImageOnlyQwen3VLProcessor(transformers.Qwen3VLProcessor):

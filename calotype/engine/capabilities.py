@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.planner import Capabilities
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.planner import Capabilities
 from calotype.models.registry import planner_class
 
 

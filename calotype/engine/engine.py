@@ -31,7 +31,7 @@ from calotype.errors import (
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd, messages, tensors
 from calotype.ipc.messages import Call
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.outputs import DiffusionOutput, RequestOutput
 from calotype.plugins import import_class

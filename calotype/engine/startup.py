@@ -14,7 +14,7 @@ from calotype.errors import InvalidRequestError
 from calotype.ipc import export
 from calotype.ipc.messages import Loaded
 from calotype.kv import pages_for
-from calotype.models.planner import Planner
+from calotype.inputs.planner import Planner
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
 from calotype.scheduler import Capacity
 

@@ -1,6 +1,6 @@
 """The workers: request state, K/V pages, the denoising loop and parallel groups."""
 
-from calotype.models.state import (
+from calotype.models.base.state import (
     DiffusionRequestState,
     attach_stage_durations,
     clear_pipeline_stage_durations,

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 
-from calotype.models.batch import Attention, PackedBatch
-from calotype.models.layers import Transformer
+from calotype.layers.batch import Attention, ForwardBatch
+from calotype.layers.transformer import Transformer
 
 _running: list[tuple[Attention, list[str]]] = []
 """While a compiled block runs: the forward's attention, and the names of that block's layers."""
@@ -42,7 +42,8 @@ class _CompiledForward:
     """A graph depends on every string that it reads, so while one runs the block's layers go by number."""
 
     def __init__(self, block: nn.Module, layers: Collection[str], is_adapted: Callable[[], bool]) -> None:
-        self._attributes, self._is_adapted = vars(block), is_adapted
+        self._attributes = vars(block)
+        self._is_adapted = is_adapted
         self._names = {key: value for key, value in vars(block).items() if isinstance(value, str) and value in layers}
         self._numbers = {key: number for number, key in enumerate(self._names)}
         self._plain = block.forward
@@ -51,7 +52,7 @@ class _CompiledForward:
     def __call__(self, *inputs: Any) -> Any:
         if self._is_adapted():
             return self._plain(*inputs)
-        (batch,) = (value for value in inputs if isinstance(value, PackedBatch))
+        (batch,) = (value for value in inputs if isinstance(value, ForwardBatch))
         traced = dataclasses.replace(batch, attention=cast(Attention, torch.ops.calotype.attention.default))
         _free_lengths([inputs, vars(batch.layout)])
         _running.append((batch.attention, list(self._names.values())))
@@ -67,6 +68,8 @@ def _free_lengths(value: Any) -> None:
     """Every input's first axis counts tokens or slots. The other axes stay fixed, which gives better kernels."""
     if isinstance(value, Tensor):
         torch._dynamo.maybe_mark_dynamic(value, 0)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        _free_lengths(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             _free_lengths(item)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from calotype.errors import GenerationError
-from calotype.models.family import NativeFamily, present
-from calotype.models.state import DiffusionRequestState
+from calotype.models.base.family import NativeFamily, present
+from calotype.models.base.state import DiffusionRequestState
 from calotype.request import DiffusionSamplingParams
 from calotype.runner import device as devices
+from calotype.runner.decoding import BackgroundDecoder
 from calotype.runner.faults import describe_outputs
 
 logger = logging.getLogger(__name__)
@@ -56,14 +57,23 @@ class DecodeCheck:
         self._family = family
         self._needs: dict[DecodeSize, Need] = {}
 
-    def surely_fits(self, state: DiffusionRequestState, bytes_being_freed: int) -> bool:
+    def check(self, state: DiffusionRequestState, spare_pool_bytes: int, background: BackgroundDecoder) -> None:
+        """A request that comes back after losing its pages is checked again only if the pool has grown."""
+        if spare_pool_bytes <= state.decode_checked_beside:
+            return
+        if not self._surely_fits(state, background.bytes_in_use()):
+            with background.paused():
+                self._require_room(state, spare_pool_bytes)
+        state.decode_checked_beside = spare_pool_bytes
+
+    def _surely_fits(self, state: DiffusionRequestState, bytes_being_freed: int) -> bool:
         """`bytes_being_freed` are those of a running decode, which ends before the next begins."""
         if state.sampling.output_type == "latent":
             return True
         estimate = self._estimate(DecodeSize.of(state.sampling))
         return estimate is not None and estimate <= self._room() + bytes_being_freed
 
-    def require_room(self, state: DiffusionRequestState, spare_pool_bytes: int) -> None:
+    def _require_room(self, state: DiffusionRequestState, spare_pool_bytes: int) -> None:
         """Raise unless the decode fits. Nothing else may take memory meanwhile.
 
         If it may fit once the pool has given up `spare_pool_bytes`, this runs out of memory like any stage,

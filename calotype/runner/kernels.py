@@ -13,9 +13,9 @@ from calotype.attention.selection import fastest_backend
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.ipc import tensors
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.layers import AttentionLayer
-from calotype.models.planner import Planner
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.layers.attention import AttentionLayer
+from calotype.inputs.planner import Planner
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start

@@ -17,15 +17,18 @@ from calotype.handle import TensorHandle
 from calotype.ipc import cuda, memfd, tensors
 from calotype.ipc.messages import Loaded
 from calotype.kv import KVCacheConfig, KVCacheGroup, KVCacheSpec
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.family import Decoded, Family, NativeFamily, WholeFamily
-from calotype.models.loading import Loader
-from calotype.models.lora import LoRACache
-from calotype.models.registry import planner_class
-from calotype.models.state import DiffusionRequestState
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.models.base.family import Decoded, Family, NativeFamily, WholeFamily
+from calotype.loader.components import Loader
+from calotype.models.registry import choose_planner
+from calotype.models.base.state import DiffusionRequestState
 from calotype.plugins import import_class
 from calotype.runner import device as devices
-from calotype.runner.denoiser import Denoiser, Predictions
+from calotype.runner.forward_batch import ForwardBatchBuilder
+from calotype.runner.kv_pool import KVPool
+from calotype.runner.lora_cache import LoRACache
+from calotype.runner.rows import Predictions, split_predictions
+from calotype.runner.skipping import BlockSkipper
 from calotype.runner.kernels import choose_kernels
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.parallel import RankGrid
@@ -47,9 +50,10 @@ class DiffusionModelRunner:
     """
 
     family: Family
-    kv_backend: DiffusionKVModelRunnerBackend
-    denoiser: Denoiser
-    connector: KVConnector
+    pool: KVPool | None = None
+    """Only a native family has this and the rest."""
+    batches: ForwardBatchBuilder
+    skipper: BlockSkipper
     loras: LoRACache
 
     def __init__(self, od_config: DiffusionConfig, rank: int, store_path: str) -> None:
@@ -59,7 +63,6 @@ class DiffusionModelRunner:
         self.dtype = devices.choose_dtype(od_config, self.device)
         self.grid = RankGrid(od_config, rank, self.device, store_path)
         self.states: dict[str, DiffusionRequestState] = {}
-        self._pool_handle: TensorHandle | None = None
         self._profile: tuple[torch.profiler.profile, Path] | None = None
 
     @property
@@ -67,105 +70,78 @@ class DiffusionModelRunner:
         assert isinstance(self.family, NativeFamily)
         return self.family
 
+    @property
+    def kv_backend(self) -> DiffusionKVModelRunnerBackend:
+        if self.pool is None:
+            raise AttributeError("only a native family has a kv_backend")
+        return self.pool.backend
+
     # Start-up.
 
     def load_model(self, checkpoint: Checkpoint, announce: Callable[[str], None]) -> Loaded:
-        config, grid = self.od_config, self.grid
         announce("importing diffusers")
-        planner = planner_class(checkpoint.pipeline, config.family)
-        family_class = import_class(planner.family, Family)
-        loader = Loader(checkpoint, config, self.device, self.dtype, grid.tensor, grid.is_leader, announce)
-        self.family = family_class(loader).eval()
-        dtype = str(self.dtype).removeprefix("torch.")
-        loaded = Loaded(str(self.device), dtype, "diffusers", [], 1, self.family.report())
+        planner = choose_planner(checkpoint, self.od_config)
+        loader = Loader(checkpoint, self.od_config, self.device, self.dtype, self.grid.tensor, self.grid.is_leader, announce)
+        self.family = import_class(planner.family, Family)(loader).eval()
+        loaded = Loaded(str(self.device), str(self.dtype).removeprefix("torch."), "diffusers", [], 1, self.family.report())
         if isinstance(self.family, NativeFamily):
             if self.device.type == "cuda":
                 announce("choosing kernels")
             layers = self.family.attention_layers().values()
-            kernels = choose_kernels(config, planner, checkpoint, layers, self.device, self.dtype)
-            self.loras = LoRACache(self.family, config.max_loras)
-            if config.compile:
-                self._compile()
-            self.kv_backend = self._new_kv_backend(kernels.attention)
+            kernels = choose_kernels(self.od_config, planner, checkpoint, layers, self.device, self.dtype)
+            pool = self._set_up_steps(kernels.attention)
             loaded.attention_backend = kernels.attention.name
             loaded.attention_timings = kernels.timings
             loaded.fused_chains = kernels.fused_chains
-            loaded.cache_roles = self._cache_roles()
+            loaded.cache_roles = pool.cache_roles
             if planner.stores_kv:
-                loaded.default_pages = devices.default_pages(
-                    self.device, self.kv_backend.page_bytes(), config.world_size
-                )
+                loaded.default_pages = pool.default_pages()
         devices.release_cached_memory(self.device)
         return loaded
 
-    def _compile(self) -> None:
-        from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
+    def _set_up_steps(self, attention: AttentionBackend) -> KVPool:
+        config = self.od_config
+        self.pool = KVPool(config, self.native, attention, self.grid.guidance.rank)
+        self.batches = ForwardBatchBuilder(self.native, self.pool, self.grid.sequence, one_form=config.compile)
+        self.skipper = BlockSkipper(self.batches, self.grid.sequence)
+        self.loras = LoRACache(self.native, config.max_loras, is_leader=self.grid.is_leader)
+        if config.compile:
+            from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
 
-        for expert in self.native.transformers:
-            compile_blocks(self.native[expert], lambda: bool(self.loras.active))
+            for expert in self.native.transformers:
+                compile_blocks(self.native[expert], lambda: bool(self.loras.active))
+        return self.pool
 
     def allocate_pool(self, num_pages: int) -> dict[str, Any] | None:
         """Replace the K/V pool. Returns its handle as plain values, if other replicas can use one."""
-        if not isinstance(self.family, NativeFamily):
+        if self.pool is None:
             return None
-        self.kv_backend.release_kv_cache()
-        self._pool_handle = None
-        devices.release_cached_memory(self.device)
-        if self.kv_backend.kv_cache_config is not None:
-            self.kv_backend.resize_kv_cache(num_pages)
-            return self._shared_pool()
-        layers = self.family.attention_layers()
-        groups = [
-            KVCacheGroup(role, tuple(name for name, layer in layers.items() if layer.cache_role == role))
-            for role in self._cache_roles()
-        ]
-        self.kv_backend.initialize_kv_cache(KVCacheConfig(num_pages, tuple(groups)))
-        self.denoiser = Denoiser(self.family, self.kv_backend, self.grid, compiled=self.od_config.compile)
-        self.connector = KVConnector(self.kv_backend, self.grid, self.read_pages)
-        return self._shared_pool()
-
-    def _cache_roles(self) -> list[str]:
-        return sorted({layer.cache_role for layer in self.family.attention_layers().values()})
-
-    def _new_kv_backend(self, attention: AttentionBackend) -> DiffusionKVModelRunnerBackend:
-        config, dtype = self.od_config, str(self.dtype).removeprefix("torch.")
-        backend = DiffusionKVModelRunnerBackend(
-            config,
-            self.device,
-            attn_backend=attention,
-            head_parallel_size=config.tensor_parallel_size * config.sequence_parallel_size,
-            allocate=self._allocate_shareable if config.data_parallel_size > 1 else None,
-        )
-        backend.register_kv_cache_layers(
-            {
-                name: (layer, KVCacheSpec(layer.num_heads, layer.head_size, dtype, config.page_size, layer.cache_role))
-                for name, layer in self.family.attention_layers().items()
-            }
-        )
-        return backend
-
-    def _allocate_shareable(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self.device.type == "cpu":
-            self._pool_handle = memfd.create("torch", str(dtype).removeprefix("torch."), shape)
-            return tensors.attach_tensor(self._pool_handle, writable=True)
-        pool = torch.empty(shape, dtype=dtype, device=self.device)
-        self._pool_handle = cuda.export(pool) if cuda.works(self.device) else None
-        return pool
-
-    def _shared_pool(self) -> dict[str, Any] | None:
-        return msgspec.to_builtins(self._pool_handle, builtin_types=[bytes])
+        return self.pool.allocate(num_pages)
 
     # Stages.
 
     def encode(self, state: DiffusionRequestState, inputs: dict[str, Any]) -> dict[str, Tensor]:
         encoded = self.native.encode(state, inputs)
-        if state.latents is None:
+        if state.latents is None and "latents" not in encoded:
             encoded["latents"] = self.native.initial_latents(state, inputs)
         return encoded
 
     def forward(self, states: Sequence[DiffusionRequestState]) -> Predictions:
+        """Run this rank's rows of `states`, which share an expert and their LoRAs. No state changes."""
         self.loras.activate(states[0].loras)
-        return self.denoiser.predict(states)
+        self.skipper.discard()
+        self.batches.write_contexts(states)
+        rows = self.batches.rows(states)
+        if not rows:
+            return {}
+        expert = self.native.expert(states[0])
+        transformer = self.native[expert]
+        if any(state.sampling.quality == "fast" for state in states) and len(transformer.blocks) > 1:
+            targets = self.skipper.predict(rows, expert, transformer)
+        else:
+            with self.batches.build(rows, transformer) as batch:
+                targets = self.grid.sequence.join(self.native.denoise_step(batch, expert), batch.layout.rank_targets)
+        return split_predictions(rows, targets)
 
     def decode(self, state: DiffusionRequestState) -> Decoded:
         return self.native.post_decode(state)
@@ -202,16 +178,10 @@ class DiffusionModelRunner:
     @collective
     def weight_bytes(self) -> dict[str, int]:
         """What this rank holds: in all, and of the transformers' blocks."""
-        blocks = (
-            [self.family[key].blocks for key in self.family.transformers]
-            if isinstance(self.family, NativeFamily)
-            else []
-        )
-        total, *parts = (
-            sum(tensor.numel() * tensor.element_size() for tensor in (*module.parameters(), *module.buffers()))
-            for module in (self.family, *blocks)
-        )
-        return {"total": total, "blocks": sum(parts)}
+        blocks = 0
+        if isinstance(self.family, NativeFamily):
+            blocks = sum(_bytes_of(self.family[expert].blocks) for expert in self.family.transformers)
+        return {"total": _bytes_of(self.family), "blocks": blocks}
 
     @collective
     def _affordable_pages(self) -> int:
@@ -233,20 +203,19 @@ class DiffusionModelRunner:
     @collective
     def _sleep(self) -> None:
         self.family.clear_caches()
-        if isinstance(self.family, NativeFamily):
-            self.kv_backend.release_kv_cache()
-            self.denoiser.forget_batches()
+        if self.pool is not None:
+            self.pool.release()
+            self.batches.forget()
             self.loras.clear()
-            self._pool_handle = None
         self.family.to("cpu")
         devices.release_all_memory(self.device)
 
     @collective
     def _wake_up(self) -> dict[str, Any] | None:
         self.family.to(self.device)
-        if isinstance(self.family, NativeFamily):
-            self.kv_backend.refresh_block_table_layout()
-        return self._shared_pool()
+        if self.pool is None:
+            return None
+        return self.pool.restore()
 
     @collective
     def _start_profile(self, prefix: str) -> None:
@@ -262,7 +231,12 @@ class DiffusionModelRunner:
     def _stop_profile(self) -> str:
         if self._profile is None:
             raise InvalidRequestError("no profile is being recorded")
-        (profiler, path), self._profile = self._profile, None
+        profiler, path = self._profile
+        self._profile = None
         profiler.stop()
         profiler.export_chrome_trace(str(path))
         return str(path.absolute())
+
+
+def _bytes_of(model: torch.nn.Module) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in (*model.parameters(), *model.buffers()))

@@ -32,7 +32,9 @@ class Group:
     """Some ranks that exchange tensors. With a single rank every call is free."""
 
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
-        self.rank, self.size, self._group = rank, size, group
+        self.rank = rank
+        self.size = size
+        self._group = group
         self.calls = 0
         self._number = len(_groups)
         _groups.append(self)
@@ -165,6 +167,13 @@ class RankGrid:
                 self.replica.broadcast(shared[name])
         return shared
 
+    def share_generators(self, generators: Sequence[torch.Generator]) -> None:
+        """Put every rank's generators where the leader's draws have left its own."""
+        if self.replica.size == 1:
+            return
+        for generator in generators:
+            generator.set_state(self.control.broadcast(generator.get_state()))
+
     def agree_on_forward(self, fault: Any) -> Any:
         """The first fault of any rank, or None.
 
@@ -174,7 +183,9 @@ class RankGrid:
         progress = self.tensor.calls + self.sequence.calls
         reports = self._forward_control.gather_values([progress, fault], _STRAGGLER_SECONDS if fault else None)
         if any(other != progress for other, _ in reports):
-            raise OutOfStepError if fault else CollectiveError("another rank left the forward early")
+            if fault:
+                raise OutOfStepError
+            raise CollectiveError("another rank left the forward early")
         fault = next((fault for _, fault in reports if fault), None)
         return self._guidance_control.first_fault(fault)
 

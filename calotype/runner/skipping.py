@@ -2,103 +2,92 @@
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from calotype.models.layers import Transformer
-from calotype.runner.activation import Activate
-from calotype.runner.packing import Packer, Row
+from calotype.layers.transformer import Transformer
+from calotype.models.base.state import BlockEffects
+from calotype.runner.forward_batch import ForwardBatchBuilder
 from calotype.runner.parallel import Group
+from calotype.runner.rows import Row
 
 THRESHOLD = 0.2
 """The relative change in the first block's effect below which the other blocks are skipped."""
 MAX_SKIPS_IN_A_ROW = 3
 
 
-@dataclass(frozen=True)
-class _Memory:
-    """What the first block and the rest added to a row's target tokens at its last full step."""
-
-    transformer: Transformer
-    first: Tensor
-    rest: Tensor
-    skips: int = 0
-
-
 class BlockSkipper:
     """Decisions are made on whole rows, which every rank sees alike, so ranks never diverge."""
 
-    def __init__(self, packer: Packer, group: Group) -> None:
-        self._packer, self._group = packer, group
-        self._pending: list[tuple[Row, _Memory]] = []
+    def __init__(self, batches: ForwardBatchBuilder, group: Group) -> None:
+        self._batches = batches
+        self._group = group
+        self._pending: list[tuple[Row, BlockEffects]] = []
 
     def discard(self) -> None:
         self._pending = []
 
     def commit(self) -> None:
-        for row, memory in self._pending:
-            row.state.extra[_key(row)] = memory
+        """Call once the forward has succeeded on all ranks."""
+        for row, effects in self._pending:
+            row.state.block_effects[row.branch, row.output] = effects
         self._pending = []
 
-    def predict(self, rows: Sequence[Row], transformer: Transformer, activate: Activate) -> Tensor:
+    def predict(self, rows: Sequence[Row], expert: str, transformer: Transformer) -> Tensor:
         """The prediction for the target tokens of all rows, exact for those that did not ask for speed."""
-        with activate(tuple(row.attention for row in rows)) as adapter:
-            batch, packing = self._packer.pack(rows, transformer, adapter)
-            condition, embedded = transformer.condition(batch), transformer.embed(batch)
+        with self._batches.build(rows, transformer) as batch:
+            condition = transformer.condition(batch)
+            embedded = transformer.embed(batch)
             hidden = transformer.run_blocks(embedded, condition, batch, range(1))
+        layout = batch.layout
         target_lengths = [row.target_len for row in rows]
-        before, after = (
-            self._group.join(batch.targets(tokens), packing.target_lengths).split(target_lengths)
-            for tokens in (embedded, hidden)
-        )
+        before = self._group.join(batch.targets(embedded), layout.rank_targets).split(target_lengths)
+        after = self._group.join(batch.targets(hidden), layout.rank_targets).split(target_lengths)
         firsts = [new - old for old, new in zip(before, after, strict=True)]
-        reused = self._reusable(rows, firsts, transformer)
-        finals = {number: after[number] + memory.rest for number, memory in reused.items()}
-        self._pending = [(rows[n], dataclasses.replace(memory, skips=memory.skips + 1)) for n, memory in reused.items()]
 
-        if remaining := [number for number in range(len(rows)) if number not in reused]:
-            by_row = self._group.join(hidden, packing.lengths).split([row.attention.query_len for row in rows])
-            with activate(tuple(rows[number].attention for number in remaining)) as adapter:
-                rest, rest_packing = self._packer.pack([rows[number] for number in remaining], transformer, adapter)
-                hidden = torch.cat([by_row[number] for number in remaining]).split(rest_packing.lengths)[
-                    self._group.rank
-                ]
-                blocks = range(1, len(transformer.blocks))
-                hidden = transformer.run_blocks(
-                    hidden, transformer.condition(rest) if reused else condition, rest, blocks
-                )
-            computed = self._group.join(hidden, rest_packing.target_lengths)
-            for number, final in zip(remaining, computed.split([target_lengths[n] for n in remaining]), strict=True):
+        finals = {}
+        for number, effects in self._reusable(rows, firsts, expert).items():
+            finals[number] = after[number] + effects.rest
+            self._pending.append((rows[number], effects._replace(skips=effects.skips + 1)))
+
+        if remaining := [number for number in range(len(rows)) if number not in finals]:
+            by_row = self._group.join(hidden, layout.rank_tokens).split([row.attention.query_len for row in rows])
+            hidden = torch.cat([by_row[number] for number in remaining])
+            known_condition = None if finals else condition  # it goes by slots, which change with the rows
+            computed = self._run_rest([rows[number] for number in remaining], hidden, known_condition, transformer)
+            for number, final in zip(remaining, computed, strict=True):
                 finals[number] = final
                 if rows[number].state.sampling.quality == "fast" and len(final):
-                    self._pending.append((rows[number], _Memory(transformer, firsts[number], final - after[number])))
+                    self._pending.append((rows[number], BlockEffects(expert, firsts[number], final - after[number])))
 
-        own = torch.cat([finals[number] for number in range(len(rows))]).split(packing.target_lengths)[self._group.rank]
-        return self._group.join(transformer.head(own, condition, batch), packing.target_lengths)
+        own = torch.cat([finals[number] for number in range(len(rows))]).split(layout.rank_targets)[self._group.rank]
+        return self._group.join(transformer.head(own, condition, batch), layout.rank_targets)
 
-    def _reusable(self, rows: Sequence[Row], firsts: Sequence[Tensor], transformer: Transformer) -> dict[int, _Memory]:
+    def _run_rest(self, rows: list[Row], hidden: Tensor, condition: Any, transformer: Transformer) -> Sequence[Tensor]:
+        """Each row's targets after the last block. `hidden` has all their tokens after the first."""
+        with self._batches.build(rows, transformer) as batch:
+            if condition is None:
+                condition = transformer.condition(batch)
+            own = hidden.split(batch.layout.rank_tokens)[self._group.rank]
+            own = transformer.run_blocks(own, condition, batch, range(1, len(transformer.blocks)))
+        return self._group.join(own, batch.layout.rank_targets).split([row.target_len for row in rows])
+
+    def _reusable(self, rows: Sequence[Row], firsts: Sequence[Tensor], expert: str) -> dict[int, BlockEffects]:
         candidates = {}
+        changes = []
         for number, row in enumerate(rows):
-            memory: _Memory | None = row.state.extra.get(_key(row))
-            if memory is None or memory.transformer is not transformer or memory.skips == MAX_SKIPS_IN_A_ROW:
+            effects = row.state.block_effects.get((row.branch, row.output))
+            if effects is None or effects.expert != expert or effects.skips == MAX_SKIPS_IN_A_ROW:
                 continue
             if not row.writes_pages and 0 < row.state.step_in_chunk < row.state.total_steps - 1:
-                candidates[number] = memory
+                candidates[number] = effects
+                change = (firsts[number] - effects.first).abs().mean(dtype=torch.float32)
+                changes.append(change / effects.first.abs().mean())
         if not candidates:
             return {}
-        changes = torch.stack(
-            [
-                (firsts[n] - m.first).abs().mean(dtype=torch.float32) / m.first.abs().mean()
-                for n, m in candidates.items()
-            ]
-        )
-        small = (changes < THRESHOLD).tolist()  # the one point of a step at which the host waits for the device
-        return {number: memory for (number, memory), skip in zip(candidates.items(), small, strict=True) if skip}
-
-
-def _key(row: Row) -> str:
-    return f"skipping {row.branch} {row.output}"
+        is_small = (torch.stack(changes) < THRESHOLD).tolist()  # here the host waits for the device
+        return dict(itertools.compress(candidates.items(), is_small))

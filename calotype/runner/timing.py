@@ -8,15 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from calotype.models.state import DiffusionRequestState, merge_stage_durations
-
-_UNREAD = "unread stage timers"
-
-
-class _Interval(NamedTuple):
-    stage: str
-    start: torch.cuda.Event
-    end: torch.cuda.Event
+from calotype.models.base.state import DiffusionRequestState, TimedStage, merge_stage_durations
 
 
 class StageTimer:
@@ -34,17 +26,18 @@ class StageTimer:
             for state in states:
                 merge_stage_durations(state, durations)
             return
-        interval = _Interval(self._stage, self._start_event, _record_event())
+        interval = TimedStage(self._stage, self._start_event, _record_event())
         for state in states:
-            state.extra.setdefault(_UNREAD, []).append(interval)
+            state.unread_timers.append(interval)
 
 
 def read_timers(state: DiffusionRequestState) -> None:
     """Wait until the device has done a request's stages so far, and add their times to its durations."""
-    if unread := state.extra.pop(_UNREAD, None):
-        unread[-1].end.synchronize()
-        for stage, start, end in unread:
-            merge_stage_durations(state, {stage: start.elapsed_time(end) / 1000})
+    if state.unread_timers:
+        state.unread_timers[-1].end.synchronize()
+    for stage, start, end in state.unread_timers:
+        merge_stage_durations(state, {stage: start.elapsed_time(end) / 1000})
+    state.unread_timers = []
 
 
 def _record_event() -> torch.cuda.Event:

@@ -13,9 +13,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad, kv_load_id
 from calotype.handle import TensorHandle
 from calotype.ipc import process, tensors
+from calotype.kv import ContextAllocation, DiffusionKVMetadata, SequenceAllocation
 from calotype.runner import device as devices
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.parallel import RankGrid
@@ -56,28 +57,31 @@ class KVConnector:
         grid: RankGrid,
         read_pages: Callable[[Tensor, Sequence[int]], Tensor],
     ) -> None:
-        self._backend, self._grid, self._read_pages = backend, grid, read_pages
+        self._backend = backend
+        self._grid = grid
+        self._read_pages = read_pages
         self._stream = devices.side_stream(backend.device)
         self._copies: dict[str, _Copy] = {}
         # Opening and closing another GPU's memory both block, so neither happens on the stepping thread.
         self._opener = ThreadPoolExecutor(1, "open-sender", devices.bind_thread, (backend.device,))
         self._senders: dict[str, Tensor] = {}  # used by the opener alone
-        self.outcomes: dict[str, bool] = {}
+        self._outcomes: dict[str, bool] = {}
         """Loads that have ended on all ranks, until they are retired."""
 
     def advance(self, output: DiffusionSchedulerOutput) -> dict[str, bool]:
         """Retire, start and await as `output` says. Returns the loads that have just ended."""
         for load_id in output.kv_finished_request_ids:
-            if self.outcomes.pop(load_id, None) is None:
+            if self._outcomes.pop(load_id, None) is None:
                 raise ValueError(f"{load_id} cannot be retired: it is unknown or still in flight")
         if output.kv_prefetch_job is not None:
             # If this fails, so will its loads, which report it.
             self._opener.submit(self._open, output.kv_prefetch_job["kv_sender_info"], self._grid.guidance.rank)
         for metadata in (output.kv_connector_metadata, output.kv_prefetch_connector_metadata):
-            for load in metadata.loads if metadata is not None else ():
-                self._start(load)
+            if metadata is not None:
+                for load in metadata.loads:
+                    self._start(load)
         awaited = output.awaited_load_ids if output.has_sync_kv_loads else set()
-        if unknown := awaited - self._copies.keys() - self.outcomes.keys():
+        if unknown := awaited - self._copies.keys() - self._outcomes.keys():
             raise ValueError(f"{min(unknown)} is required but was never started")
         if not self._copies:
             return {}
@@ -85,14 +89,25 @@ class KVConnector:
         local = [copy.wait(copy.deadline if load_id in awaited else until) for load_id, copy in self._copies.items()]
         by_load = zip(self._copies, zip(*self._grid.control.gather_values(local), strict=True), strict=True)
         ended = {load_id: all(ranks) for load_id, ranks in by_load if None not in ranks}
-        self.outcomes |= ended
+        self._outcomes |= ended
         self._copies = {load_id: copy for load_id, copy in self._copies.items() if load_id not in ended}
         if not self._copies:
             self._opener.submit(self._senders.clear)  # an open pool would outlive its owner
         return ended
 
+    def stored_tokens(self, allocation: DiffusionKVMetadata) -> dict[int | str, int]:
+        """The tokens that a new allocation's pages hold, by sequence id and by context id, loads included."""
+        parts: dict[int | str, SequenceAllocation | ContextAllocation] = {}
+        parts |= {sequence.sequence_id: sequence for sequence in allocation.sequences}
+        parts |= {context.context_id: context for context in allocation.contexts}
+        stored = {}
+        for position, (key, part) in enumerate(parts.items()):
+            has_arrived = self._outcomes.get(kv_load_id(allocation.allocation_generation, position))
+            stored[key] = part.num_computed_tokens if has_arrived else part.cached_prefix_len
+        return stored
+
     def _start(self, load: KVLoad) -> None:
-        if load.load_id in self._copies or load.load_id in self.outcomes:
+        if load.load_id in self._copies or load.load_id in self._outcomes:
             raise ValueError(f"{load.load_id} was started twice")
         copy = self._copies[load.load_id] = _Copy(self._backend.od_config.kv_transfer_timeout)
         if load.target_group != self._grid.guidance.rank:

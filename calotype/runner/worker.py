@@ -33,20 +33,23 @@ from calotype.ipc.messages import (
     ToWorker,
 )
 from calotype.ipc.sockets import connect_dealer
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.outputs import handles_of
 from calotype.plugins import import_class
-from calotype.runner.cycles import CycleExecutor
+from calotype.models.base.family import NativeFamily
+from calotype.runner.pipeline_runner import PipelineRunner
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.parallel import CollectiveError
-from calotype.runner.stepper import ForwardFailedAloneError
+from calotype.runner.stages import ForwardFailedAloneError
+from calotype.runner.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
 
 
 class Worker:
     def __init__(self, address: str, identity: bytes) -> None:
-        self._address, self._identity = address, identity
+        self._address = address
+        self._identity = identity
         self._context = zmq.Context()
         self._sockets = threading.local()
         self._decode: messages.Decoder[ToWorker] = messages.Decoder(ToWorker)
@@ -93,11 +96,12 @@ class Worker:
         gc.freeze()  # or every full collection walks the libraries' millions of objects, in the middle of a step
         gc.enable()
         cancelled_step = memoryview(memfd.attach(start.cancel_flag, writable=False)).cast("q")
-        cycles = CycleExecutor(runner, self.send, lambda step_id: cancelled_step[0] == step_id + 1)
+        executor_class = StepRunner if isinstance(runner.family, NativeFamily) else PipelineRunner
+        executor = executor_class(runner, self.send, lambda step_id: cancelled_step[0] == step_id + 1)
         while True:
             match self._decode(self._socket.recv()):
                 case Step(output):
-                    cycles.execute(output)
+                    executor.execute(output)
                 case Release(keys):
                     for key in keys:
                         self._exported.pop(key, None)

@@ -12,7 +12,7 @@ from calotype.attention import (
     DiffusionPagedAttentionRowBinding,
     FullAttentionSpans,
 )
-from calotype.attention.plan import Segment
+from calotype.attention.plan import QuerySegment
 from calotype.attention.torch_backend import TorchBackend
 from calotype.kv import KVCacheConfig
 from tests.attention.support import (
@@ -262,13 +262,13 @@ def test_the_plan_cuts_each_row_and_lasts_while_the_spans_are_equal(adapter):
             arrange("causal", [[], []])
     assert first.native_metadata is batch.attn_metadata["full"]
     assert first.piecewise_plan.segments == (
-        (Segment(0, 4, 4, False), Segment(4, 6, 6, True), Segment(6, 10, 10, False), Segment(10, 14, 14, True)),
-        (Segment(0, 4, 4, True),),
+        (QuerySegment(0, 4, 4, False), QuerySegment(4, 6, 6, True), QuerySegment(6, 10, 10, False), QuerySegment(10, 14, 14, True)),
+        (QuerySegment(0, 4, 4, True),),
     )
     with adapter.activate(batch):
         assert arrange("full", spans).piecewise_native_metadata[0] is first.piecewise_native_metadata[0]
     with adapter.activate(batch):
-        assert arrange("full", [[], []]).piecewise_native_metadata[0].segments[0] == (Segment(0, 14, 14, True),)
+        assert arrange("full", [[], []]).piecewise_native_metadata[0].segments[0] == (QuerySegment(0, 14, 14, True),)
 
 
 @pytest.mark.parametrize(

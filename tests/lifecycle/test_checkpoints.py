@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import calotype
 from calotype.bench.checkpoints import update_json
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.weights import Weights
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.loader.weights import Weights
 from calotype.runner.parallel import Group
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

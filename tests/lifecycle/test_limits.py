@@ -10,7 +10,7 @@ import pytest
 import calotype
 from calotype.config import DiffusionConfig
 from calotype.ipc import tensors
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 from tests.lifecycle.faults import PATIENCE, assert_serves

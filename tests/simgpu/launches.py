@@ -57,9 +57,11 @@ def _compiled_as(value, parameter):
 
 def _attention(arguments):
     work, limits = arguments["work"].held.long(), arguments["limits"].held.long()
-    _, first_token, _, _, num_stored, _, first_query, last_query = work.T
+    starts = arguments["query_start_loc"].held.long()
+    num_stored = arguments["seq_lens"].held.long() - starts.diff()
+    row, first_query, last_query, _, _ = work.T
     queries = last_query - first_query + 1
-    keys = num_stored + limits[first_token + last_query]
+    keys = num_stored[row] + limits[starts[row] + last_query]
     token = arguments["query"][0]
     passes = 2 if arguments["partial"] is None else 3  # over the queries, the output, and the result so far
     flops = 4 * int((queries * keys).sum()) * token.numel()

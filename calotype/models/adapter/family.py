@@ -20,9 +20,9 @@ from calotype.models.adapter import hints, opening
 from calotype.models.adapter.plan import OWN
 from calotype.models.adapter.progress import StepCounter
 from calotype.models.adapter.source import Signature
-from calotype.models.family import Decoded, WholeFamily, finite
-from calotype.models.loading import Loader
-from calotype.models.state import DiffusionRequestState
+from calotype.models.base.family import Decoded, WholeFamily, finite
+from calotype.loader.components import Loader
+from calotype.models.base.state import DiffusionRequestState
 from calotype.request import LoRAFile
 
 _USUAL_FPS = 16

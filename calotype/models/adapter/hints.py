@@ -9,8 +9,8 @@ import re
 from typing import Any
 
 from calotype.errors import InvalidRequestError
-from calotype.models import arguments as checks
-from calotype.models.arguments import Check
+from calotype.inputs import arguments as checks
+from calotype.inputs.arguments import Check
 
 _BULKY = re.compile("Tensor|Image|ndarray")
 _LONGEST_LIST = 4096
@@ -41,7 +41,7 @@ def check_for(annotation: str, max_chars: int) -> Check:
                 return option(name, value)
         raise checks.refuse(name, value, annotation.removesuffix(" | None"))
 
-    return check if options else _anything
+    return check if options else checks.anything
 
 
 def _check_for(node: ast.expr, max_chars: int) -> Check:
@@ -56,13 +56,13 @@ def _check_for(node: ast.expr, max_chars: int) -> Check:
         case "str":
             return checks.text(max_chars)
         case "dict":
-            return _dictionary
+            return checks.dictionary
         case "list" | "tuple" | "sequence":
             kinds = {ast.unparse(member) for member in members} - {"..."}
             items = checks.list_of(check_for(" | ".join(sorted(kinds)) or "Any", max_chars), _LONGEST_LIST)
             is_fixed = _base(node) == "tuple" and len(members) > 1 and ast.unparse(members[-1]) != "..."
             return functools.partial(_exactly, len(members), items) if is_fixed else items
-    return _anything
+    return checks.anything
 
 
 @functools.lru_cache(1024)
@@ -86,16 +86,6 @@ def _members(node: ast.expr) -> list[ast.expr]:
     if not isinstance(node, ast.Subscript):
         return []
     return node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-
-
-def _anything(name: str, value: Any) -> Any:
-    return value
-
-
-def _dictionary(name: str, value: Any) -> Any:
-    if not isinstance(value, dict):
-        raise checks.refuse(name, value, "a dict")
-    return value
 
 
 def _exactly(length: int, items: Check, name: str, value: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import nn
 from calotype.errors import InvalidRequestError, describe
 from calotype.models.adapter.plan import OWN, Report
 from calotype.models.adapter.source import Signature, read_call
-from calotype.models.loading import Loader, pipeline_class
+from calotype.loader.components import Loader, pipeline_class, require_vocabulary
 
 _SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img"}  # the first whose input is given serves the request
 
@@ -48,7 +48,7 @@ def _open(loader: Loader) -> Any:
             if issubclass(stock, nn.Module):
                 parts[name] = loader.model(name)  # diffusers would leave missing tensors random
             elif "video_processor" in inspect.signature(stock.__init__).parameters:
-                parts[name] = _without_video(stock).from_pretrained(checkpoint.path / name)
+                parts[name] = _without_video(stock).from_pretrained(checkpoint.locate(name))
         loader.announce("loading the pipeline")
         pipeline = pipeline_class(checkpoint.pipeline).from_pretrained(
             checkpoint.path,
@@ -66,10 +66,8 @@ def _open(loader: Loader) -> Any:
             f"and that this release knows {checkpoint.pipeline} ({describe(error)})"
         ) from error
     for name, part in pipeline.components.items():
-        # Without its files, a tokenizer loads with an empty vocabulary and every prompt reads alike.
-        files = part.vocab_files_names.values() if isinstance(part, transformers.PreTrainedTokenizerBase) else ()
-        if files and not any((checkpoint.path / name / file).exists() for file in (*files, "tokenizer.json")):
-            raise InvalidRequestError(f"{checkpoint.path / name} has no vocabulary; download the checkpoint again")
+        if isinstance(part, transformers.PreTrainedTokenizerBase):
+            require_vocabulary(part, checkpoint.locate(name))
     return pipeline.to(loader.device)
 
 

@@ -13,12 +13,13 @@ import msgspec
 
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
-from calotype.models import arguments as checks
+from calotype.inputs import arguments as checks
 from calotype.models.adapter import hints
 from calotype.models.adapter.source import Signature, find_call
-from calotype.models.arguments import Check, Parameter
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.planner import Call, Capabilities, Layout, Planner, ReadArray
+from calotype.inputs.arguments import Check, Parameter
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.call import Call, ReadArray
+from calotype.inputs.planner import Capabilities, Layout, Planner
 from calotype.request import DiffusionRequest
 
 OWN = ""
@@ -235,7 +236,7 @@ class AdapterPlanner(Planner):
             for handle in call.request.handles("image")[:1]:
                 usual = handle.shape[:2] if handle.kind == "picture" else (1, 1, *handle.shape)[-2:]
         size = {"height": values.get("height") or usual[0], "width": values.get("width") or usual[1]}
-        self._check_size(size)
+        call.check_size(size)
         frames = math.ceil((values.get("num_frames") or 1) / _FRAMES_PER_TOKEN)
         return branches * frames * math.ceil(math.prod(size.values()) / _PIXELS_PER_TOKEN)
 

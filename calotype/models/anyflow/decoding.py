@@ -17,13 +17,15 @@ class ContinuingDecoder:
     """
 
     def __init__(self, vae: Any, earlier: Sequence[FeatureCache]) -> None:
-        self._decoder, self._earlier = vae.decoder, earlier
+        self._decoder = vae.decoder
+        self._earlier = earlier
         self.caches: list[FeatureCache] = []
         vars(vae)["decoder"] = self  # plain assignment would reach the table of modules, which all copies share
 
     def __call__(self, x: Tensor, feat_cache: FeatureCache, feat_idx: list[int], first_chunk: bool = False) -> Tensor:
         if first_chunk:
             if self._earlier:
-                feat_cache[:], first_chunk = self._earlier[len(self.caches)], False
+                feat_cache[:] = self._earlier[len(self.caches)]
+                first_chunk = False
             self.caches.append(feat_cache)
         return self._decoder(x, feat_cache=feat_cache, feat_idx=feat_idx, first_chunk=first_chunk)

@@ -3,92 +3,104 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from calotype.config import DiffusionConfig
+from msgspec.structs import replace
+
 from calotype.errors import InvalidRequestError
-from calotype.models import arguments as checks
-from calotype.models.arguments import Parameter
-from calotype.models.checkpoint import Checkpoint
-from calotype.models.planner import Call, Layout
-from calotype.models.wan.plan import WanPlanner
-from calotype.request import Chunk
+from calotype.inputs import arguments as checks
+from calotype.inputs.arguments import Parameter
+from calotype.inputs.call import Call
+from calotype.models.wan.plan import VideoArguments, WanConfig, WanPlanner
+from calotype.segments import Branch, History, SegmentSpec, Target
 
 
-def far_chunks(chunk: int, full_chunk_limit: int) -> int:
-    """How many of the chunks before `chunk` it sees in coarse patches. The limit counts the chunk itself."""
-    return max(0, chunk + 1 - full_chunk_limit)
+class AnyFlowConfig(WanConfig):
+    compressed_patch_size: tuple[int, int, int] = (1, 4, 4)
+    full_chunk_limit: int = 3
+    """How many chunks are seen in ordinary patches, the current one included. Earlier ones are seen in coarse ones."""
+    gate_value: float = 0.25
+    deltatime_type: Literal["r", "t-r"] = "r"
+    chunk_partition: tuple[int, ...] = (1, 3, 3, 3, 3, 3, 3, 2)
+
+
+class AnyFlowArguments(VideoArguments):
+    guidance_scale: float = 1.0
+    sigmas: list[float] | None = None
+    timesteps: list[float] | None = None
+    chunk_partition: Annotated[list[int] | None, checks.list_of(checks.integer(1, 2**20), 2**14)] = None
+    use_mean_velocity: bool = True
+    use_kv_cache: Annotated[bool, checks.choice(True)] = True
 
 
 class AnyFlowPlanner(WanPlanner):
     family = "calotype.models.anyflow.family.AnyFlow"
+    arguments = AnyFlowArguments
     input_names = WanPlanner.input_names | {"video", "video_latents"}
+    _model: AnyFlowConfig
 
-    def __init__(self, checkpoint: Checkpoint, config: DiffusionConfig) -> None:
-        super().__init__(checkpoint, config)
-        self._partition = list(self._transformer.get("chunk_partition", (1, 3, 3, 3, 3, 3, 3, 2)))
-        self._far_patch = self._transformer.get("compressed_patch_size", (1, 4, 4))
-        self._full_chunk_limit = self._transformer.get("full_chunk_limit", 3)
-        self._last_timestep = checkpoint.config("scheduler").get("num_train_timesteps", 1000)
-
-    def parameters(self) -> dict[str, Parameter]:
-        config = self.config
-        return {
-            **self._video_parameters(),
-            **self.schedule_parameters(steps=50),
-            "timesteps": Parameter(checks.list_of(checks.number(0, self._last_timestep), config.max_steps)),
-            "guidance_scale": Parameter(checks.number(), 1.0),
-            "chunk_partition": Parameter(checks.list_of(checks.integer(1, 2**20), config.max_frames), self._partition),
-            "use_mean_velocity": Parameter(checks.boolean, True),
-            "use_kv_cache": Parameter(checks.choice(True), True),
-        }
+    def read_checkpoint(self) -> None:
+        super().read_checkpoint()
+        self._model = self.checkpoint.settings(AnyFlowConfig, "transformer")
 
     def warmup_arguments(self) -> dict[str, Any]:
-        partition = [1] * (self._full_chunk_limit + 1)  # the last of them has a coarse history
-        return super().warmup_arguments() | self._frames_of(partition) | {"height": 32, "width": 32}
+        partition = [1] * (self._model.full_chunk_limit + 1)  # the last of them has a coarse history
+        frames = self._pixel_frames(len(partition))
+        return super().warmup_arguments() | {"chunk_partition": partition, "num_frames": frames, "height": 32, "width": 32}
 
     def heavy_arguments(self) -> dict[str, Any]:
-        return self._frames_of(self._partition)
-
-    def _frames_of(self, partition: list[int]) -> dict[str, Any]:
+        partition = list(self._model.chunk_partition)
         return {"chunk_partition": partition, "num_frames": self._pixel_frames(sum(partition))}
 
-    def _pixel_frames(self, latent_frames: int) -> int:
-        return 1 + self._frame_stride * (latent_frames - 1)
-
-    def lay_out(self, call: Call) -> Layout:
-        values = call.values
-        if values["sigmas"] is not None and values["timesteps"] is not None:
+    def describe(self, call: Call, arguments: Any) -> list[Branch]:
+        if arguments.sigmas is not None and arguments.timesteps is not None:
             raise InvalidRequestError("give sigmas or timesteps, not both")
-        shape = _, frames, height, width = self._latent_shape(call)
-        edges = [0, *itertools.accumulate(values["chunk_partition"])]
+        arguments.chunk_partition = arguments.chunk_partition or list(self._model.chunk_partition)
+        frames, height, width = self._latent_sides(arguments)
+        edges = [0, *itertools.accumulate(arguments.chunk_partition)]
         if edges[-1] != frames:
             raise InvalidRequestError(
-                f"num_frames={values['num_frames']} is {frames} latent frames, and chunk_partition adds up to "
+                f"num_frames={arguments.num_frames} is {frames} latent frames, and chunk_partition adds up to "
                 f"{edges[-1]}; pass num_frames={self._pixel_frames(edges[-1])} or another chunk_partition"
             )
-        near, far = ((height // patch[1]) * (width // patch[2]) for patch in (self._patch, self._far_patch))
-        if not far and far_chunks(len(edges) - 2, self._full_chunk_limit):
-            raise InvalidRequestError(f"height and width must be at least {self._stride * max(self._far_patch)}")
-        first, chunks = self._context_chunks(call, shape, edges), []
-        for chunk in range(first, len(edges) - 1):
-            start, far_frames = edges[chunk], edges[far_chunks(chunk, self._full_chunk_limit)]
-            chunks.append(Chunk(far_frames * far + (start - far_frames) * near, (edges[chunk + 1] - start) * near))
-        layout = self._with_text(call, shape, max(c.history_len for c in chunks), max(c.target_len for c in chunks))
-        layout.chunks = tuple(chunks)
-        layout.details |= {"edges": edges, "first_chunk": first}
-        return layout
+        first = self._context_chunks(call, arguments, edges)
+        chunks = tuple(self._row(edges[: chunk + 2], height, width) for chunk in range(first, len(edges) - 1))
+        return [replace(branch, chunks=chunks) for branch in self._describe_video(call, arguments)]
 
-    def _context_chunks(self, call: Call, shape: tuple[int, int, int, int], edges: list[int]) -> int:
+    def _row(self, edges: list[int], height: int, width: int) -> tuple[SegmentSpec, ...]:
+        """The last chunk of `edges` as the target, after all earlier ones."""
+        current = len(edges) - 2
+        segments: list[SegmentSpec] = []
+        for chunk, (start, stop) in enumerate(itertools.pairwise(edges)):
+            is_far = chunk <= current - self._model.full_chunk_limit
+            patch = self._model.compressed_patch_size if is_far else self._model.patch_size
+            if min(height // patch[1], width // patch[2]) == 0:
+                raise InvalidRequestError(f"height and width must be at least {self._stride * max(patch)}")
+            # A coarse patch lies at the centre of the ordinary ones that it covers.
+            covered = tuple(coarse // fine for coarse, fine in zip(patch, self._model.patch_size, strict=True))
+            kind = Target if chunk == current else History
+            segment = kind(
+                stream="far" if is_far else "image",
+                shape=(stop - start, height // patch[1], width // patch[2]),
+                origin=(start, (covered[1] - 1) / 2, (covered[2] - 1) / 2),
+                spacing=covered,
+                first_frame=start,
+                span=chunk,
+                stored=chunk < current,
+                clean=chunk < current,
+            )
+            segments.append(segment)
+        return tuple(segments)
+
+    def _context_chunks(self, call: Call, arguments: AnyFlowArguments, edges: list[int]) -> int:
         """How many chunks the caller's own frames take up."""
-        inputs = call.request.inputs
-        if "video" in inputs and "video_latents" in inputs:
+        if call.has("video") and call.has("video_latents"):
             raise InvalidRequestError("give video or video_latents, not both")
-        if "video" in inputs:
-            count = checks.size(self._frame_stride, offset=1)("the frame count of video", self._video_frames(call))
-            frames = (count - 1) // self._frame_stride + 1
-        elif latents := call.tensor("video_latents", None, None, shape[0], *shape[2:]):
-            _check_batch(call, "video_latents", latents.shape[0])
+        if call.has("video"):
+            count = checks.size(self.frame_multiple, offset=1)("the frame count of video", call.video_frames("video"))
+            frames = (count - 1) // self.frame_multiple + 1
+        elif latents := call.tensor("video_latents", None, None, self._model.in_channels, *self._latent_sides(arguments)[1:]):
+            call.check_videos("video_latents", latents.shape[0])
             frames = latents.shape[1]
         else:
             return 0
@@ -101,19 +113,5 @@ class AnyFlowPlanner(WanPlanner):
             call.warn("the context ends inside a chunk of chunk_partition, so the rest of that chunk stays blank")
         return sum(edge < frames for edge in edges)
 
-    def _video_frames(self, call: Call) -> int:
-        handles = call.request.handles("video")
-        if isinstance(call.request.inputs["video"], list) and all(handle.kind == "picture" for handle in handles):
-            return len(handles)
-        frame = (3, None, None) if handles[0].kind == "torch" else (None, None, 3)
-        video = call.tensor("video", None, None, *frame)
-        assert video is not None
-        if "float" not in video.dtype:
-            raise InvalidRequestError(f"video must hold floats from 0 to 1, not {video.dtype}")
-        _check_batch(call, "video", video.shape[0])
-        return video.shape[1]
-
-
-def _check_batch(call: Call, name: str, count: int) -> None:
-    if count not in (1, call.values["num_outputs_per_prompt"]):
-        raise InvalidRequestError(f"{name} holds {count} videos; give one, or one for each output")
+    def _pixel_frames(self, latent_frames: int) -> int:
+        return 1 + self.frame_multiple * (latent_frames - 1)

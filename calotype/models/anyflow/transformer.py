@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
-from calotype.errors import InvalidRequestError
-from calotype.models.batch import PackedBatch
-from calotype.models.wan.transformer import TimeEmbedding, WanTransformer
-from calotype.models.weights import Weights
+from calotype.loader.weights import Weights
+from calotype.models.anyflow.plan import AnyFlowConfig
+from calotype.models.wan.transformer import WanTransformer, block_loader
 
 
 class AnyFlowTransformer(WanTransformer):
-    def __init__(self, weights: Weights, config: dict[str, Any], expert: str) -> None:
-        super().__init__(weights, config, expert)
-        if config["deltatime_type"] not in ("r", "t-r"):
-            raise InvalidRequestError(f"deltatime_type must be 'r' or 't-r', not {config['deltatime_type']!r}")
-        self.reads_interval, self.gate = config["deltatime_type"] == "t-r", config["gate_value"]
-        self.far_patch, self.full_chunk_limit = tuple(config["compressed_patch_size"]), config["full_chunk_limit"]
-        self.far_in = weights.linear("far_patch_embedding", (self.channels, *self.far_patch), self.width, True)
-        self.goal_embedding = TimeEmbedding(weights, "delta_embedder", config["freq_dim"], self.width, self.dtype)
+    """A segment's `time` is that of the step's start and that of its goal."""
 
-    def times(self, now: float, goal: float) -> tuple[float, float]:
-        """A segment's `time` for a step from `now` to `goal`."""
-        return now, now - goal if self.reads_interval else goal
+    def __init__(self, weights: Weights, config: AnyFlowConfig, expert: str) -> None:
+        super().__init__(weights, config, expert)
+        load = block_loader(weights, config)
+        self.config = config
+        self.embedders["far"] = load.input_layer("far_patch_embedding", self.channels, *config.compressed_patch_size)
+        self.goal_in = load.time_embedder("condition_embedder.delta_embedder", config.freq_dim)
 
     def embed_time(self, times: Tensor) -> Tensor:
-        return (1 - self.gate) * super().embed_time(times) + self.gate * self.goal_embedding(times[:, 1])
-
-    def embed(self, batch: PackedBatch) -> Tensor:
-        layers = {"video": self.video_in, "far": self.far_in}
-        return batch.merge({stream: layers[stream](features) for stream, features in batch.inputs.items()})
+        now, goal = times.unbind(1)
+        if self.config.deltatime_type == "t-r":
+            goal = now - goal
+        gate = self.config.gate_value
+        return (1 - gate) * super().embed_time(times) + gate * self.goal_in(goal)

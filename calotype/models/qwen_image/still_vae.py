@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from calotype.models.layers import frozen
-from calotype.models.upsampling import DoublingConv
+from calotype.layers.linear import frozen
+from calotype.layers.upsampling import DoublingConv
 
 
 def specialise(vae: Any) -> Any:
@@ -27,7 +27,8 @@ def specialise(vae: Any) -> Any:
 class _Conv(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.weight, self.bias = frozen(stock.weight.contiguous(memory_format=torch.channels_last)), stock.bias
+        self.weight = frozen(stock.weight.contiguous(memory_format=torch.channels_last))
+        self.bias = stock.bias
         stock.weight = None  # so that no more than one layer is ever held twice
 
     def forward(self, x: Tensor) -> Tensor:
@@ -40,7 +41,8 @@ class _NormAndSiLU(nn.Module):
         self.gain = frozen(stock.gamma.flatten())
 
     def forward(self, x: Tensor) -> Tensor:
-        pixels, channels = x.permute(0, 2, 3, 1), len(self.gain)
+        pixels = x.permute(0, 2, 3, 1)
+        channels = len(self.gain)
         if x.dtype == torch.float32 and not x.is_cuda:  # torch has no fused RMS norm for CPUs
             lengths = torch.linalg.vector_norm(pixels, dim=-1, keepdim=True).clamp_(min=1e-12)
             normed = (pixels * lengths.reciprocal_().mul_(channels**0.5)).mul_(self.gain)

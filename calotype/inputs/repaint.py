@@ -1,0 +1,53 @@
+"""Planning image-to-image and inpainting, for any family with a flow schedule."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from calotype.errors import InvalidRequestError
+from calotype.inputs import arguments as checks
+from calotype.inputs.call import Call
+from calotype.segments import Picture, Repaint
+
+
+class RepaintArguments(Struct):
+    """A family that repaints derives its arguments from these, and lists "image" and "mask_image" as inputs."""
+
+    num_inference_steps: int = 28
+    sigmas: list[float] | None = None
+    strength: Annotated[float | None, checks.number(0, 1)] = None
+    padding_mask_crop: Annotated[int | None, checks.integer(0, 2**31)] = None
+
+
+def plan_repaint(call: Call, arguments: RepaintArguments, shape: tuple[int, ...], strength: float) -> Repaint | None:
+    """How a target of `shape` tokens starts from `image`, if there is one. `strength` is the default."""
+    call.refuse_without("image", "mask_image", "strength")
+    call.refuse_without("mask_image", "padding_mask_crop")
+    image = call.picture_or_tensor("image")
+    mask = call.picture_or_tensor("mask_image")
+    if image is None:
+        return None
+
+    if arguments.strength is None:
+        arguments.strength = strength
+    steps = len(arguments.sigmas or ()) or arguments.num_inference_steps
+    first_step = int(steps - steps * arguments.strength)
+    if first_step == steps:
+        raise InvalidRequestError("no denoising step is left to run; raise strength or num_inference_steps")
+
+    key = image.key
+    crops = mask is not None and arguments.padding_mask_crop is not None
+    if crops:
+        if not (image.key and mask and mask.key) or call.values["output_type"] != "pil":
+            raise InvalidRequestError("padding_mask_crop needs pictures rather than tensors, and output_type='pil'")
+        key = b""  # the encoding depends on the mask too
+    return Repaint(
+        picture=Picture(shape=shape, key=key),
+        first_step=first_step,
+        masked=mask is not None,
+        crop_padding=arguments.padding_mask_crop if crops else None,
+        pastes=crops,
+        has_latents=call.has("latents"),
+    )

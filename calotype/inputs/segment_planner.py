@@ -1,0 +1,160 @@
+"""The planner of a family that declares typed arguments and describes each request as segments."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from calotype.config import DiffusionConfig
+from calotype.errors import InvalidRequestError
+from calotype.inputs import arguments as checks
+from calotype.inputs.arguments import Check, Parameter
+from calotype.inputs.call import Call
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.layout import lay_out_branches
+from calotype.inputs.planner import Layout, Planner
+from calotype.segments import Branch, Prompt, argument_prefix
+
+A = TypeVar("A", bound=msgspec.Struct)
+
+
+class SegmentPlanner(Planner, Generic[A]):
+    """A subclass names the class of its `arguments` and implements `describe`. The rest is derived."""
+
+    arguments: type[A]
+    """A field for each plain argument, with its default.
+
+    Sizes and schedules are checked by their names, and numbers, strings and booleans by their types.
+    Anything else needs its check in `Annotated`.
+    """
+
+    input_names = frozenset({"latents", "prompt_embeds", "negative_prompt_embeds"})
+    side_multiple = 16
+    frame_multiple = 4
+    heads: int
+    mlp_widths: tuple[int, ...] = ()
+    """Those that tensor parallelism must divide, unless they are multiples of the model's width."""
+    text_width: int
+    """The width of `prompt_embeds`."""
+
+    def __init__(self, checkpoint: Checkpoint, config: DiffusionConfig) -> None:
+        super().__init__(checkpoint, config)
+        self.read_checkpoint()
+        self._annotations = typing.get_type_hints(self.arguments, include_extras=True)
+
+    @abstractmethod
+    def read_checkpoint(self) -> None:
+        """Read the small files that planning needs, and set `heads` and whatever else above depends on them."""
+
+    @abstractmethod
+    def describe(self, call: Call, arguments: A) -> list[Branch]:
+        """Check what spans several arguments, settle those still unset, and state the tokens of each branch."""
+
+    def parameters(self) -> dict[str, Parameter]:
+        defaults = msgspec.structs.asdict(self.arguments())
+        return {name: Parameter(self._check_for(name, self._annotations[name]), defaults[name]) for name in defaults}
+
+    def lay_out(self, call: Call) -> Layout:
+        call.check_size(call.values)  # already here, because describing a huge request can be costly
+        arguments = self.arguments(**{name: call.values[name] for name in self.arguments.__struct_fields__})
+        layout = lay_out_branches(self.describe(call, arguments), self.config.page_size, call.salt)
+        layout.details = msgspec.structs.asdict(arguments)
+        call.values |= layout.details
+        return layout
+
+    def warmup_arguments(self) -> dict[str, Any]:
+        small = {"height": 64, "width": 64, "max_sequence_length": 16}
+        return {name: value for name, value in small.items() if name in self._annotations}
+
+    def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
+        return self.heads, self.mlp_widths
+
+    # Helpers for `describe`.
+
+    def given_prompt(self, call: Call, branch: int, text: str | None) -> Prompt | None:
+        """A branch's prompt if the caller passed its embedding. If not, there must be a `text` to encode."""
+        name = f"{argument_prefix(branch)}prompt"
+        embeds = call.tensor(f"{name}_embeds", 1, None, self.text_width)
+        if embeds is None:
+            if text is None:
+                raise InvalidRequestError(f"give either {name} or {name}_embeds")
+            return None
+        if call.has(name) or (branch == 0 and text is not None):
+            raise InvalidRequestError(f"give either {name} or {name}_embeds, not both")
+        return Prompt(length=embeds.shape[1], given=True)
+
+    def given_mask(self, call: Call, name: str, prompt: Prompt | None) -> np.ndarray:
+        """Which tokens of a given embedding count: all, unless the caller passed the mask `name`."""
+        if prompt is None:
+            call.refuse_without(name.removesuffix("_mask"), name)
+            return np.ones(0, bool)
+        mask = call.tensor(name, 1, prompt.length)
+        if mask is None:
+            return np.ones(prompt.length, bool)
+        if mask.cuda is not None or mask.dtype == "bfloat16":
+            raise InvalidRequestError(f"{name} must be booleans or integers in host memory")
+        return call.read(mask)[0] != 0
+
+    def fold_lora_scale(self, call: Call, name: str, attention_kwargs: Mapping[str, Any] | None) -> None:
+        """Pipelines take a further scale for all LoRAs among the options of their attention, and ignore the rest."""
+        for option, value in (attention_kwargs or {}).items():
+            if option == "scale":
+                scale = checks.number()(f"the scale in {name}", value)
+                call.loras = tuple(dataclasses.replace(lora, scale=lora.scale * scale) for lora in call.loras)
+            else:
+                call.warn(f"{option!r} in {name} has no effect")
+
+    def uses_true_cfg(self, call: Call, scale: float, negative_prompt: str | None) -> bool:
+        """The rule of pipelines with a `true_cfg_scale`. A caller who gives only half of what it takes is warned."""
+        has_negative = negative_prompt is not None or call.has("negative_prompt_embeds")
+        if scale > 1 and has_negative:
+            return True
+        if (scale > 1 and call.has("true_cfg_scale")) or call.has("negative_prompt"):
+            call.warn("guidance is off: it needs both true_cfg_scale above 1 and a negative_prompt")
+        return False
+
+    def check_latents(self, call: Call, *shape: int) -> None:
+        """`shape` is that of one output's starting latents, as the pipeline takes them."""
+        call.tensor("latents", call.values["num_outputs_per_prompt"], *shape)
+
+    def _check_for(self, name: str, annotation: Any) -> Check:
+        if typing.get_origin(annotation) is typing.Annotated:
+            return annotation.__metadata__[0]
+        if name in ("height", "width"):
+            return checks.size(self.side_multiple)
+        if name == "num_frames":
+            return checks.size(self.frame_multiple, offset=1)
+        if name == "timesteps":
+            last = self.checkpoint.config("scheduler").get("num_train_timesteps", 1000)
+            return checks.list_of(checks.number(0, last), self.config.max_steps)
+        if schedule := self.schedule_parameters(steps=1).get(name):
+            return schedule.check
+        kind = (*typing.get_args(annotation), annotation)[0]  # the X of `X | None`
+        by_type: dict[type, Check] = {
+            float: checks.number(),
+            bool: checks.boolean,
+            str: checks.text(self.config.max_prompt_chars),
+        }
+        return by_type[kind]
+
+
+def why_not_stock(checkpoint: Checkpoint, config: DiffusionConfig, components: Mapping[str, str]) -> str | None:
+    """What keeps a native family from giving the adapter's results. `components` has the classes that it stands for."""
+    if config.request_batching:
+        return "request_batching is an option of the adapter"
+    for name in {*components, *filter(checkpoint.has, checkpoint.index)} - {"_class_name"}:
+        library, class_name = checkpoint.index[name] if checkpoint.has(name) else (None, None)
+        is_tokenizer = name.startswith("tokenizer")
+        if library not in ("diffusers", "transformers") or (class_name != components.get(name) and not is_tokenizer):
+            return f"its {name} is not the usual one"
+    if checkpoint.config("scheduler").get("stochastic_sampling"):
+        return "its scheduler is stochastic"
+    if config.load_format != "random" and checkpoint.is_quantised("transformer"):
+        return "its transformer is quantised"
+    return None

@@ -1,0 +1,90 @@
+"""Tokenising and chat templates without torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jinja2 import Template
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from calotype.errors import InvalidRequestError
+from calotype.inputs.checkpoint import Checkpoint
+
+
+class TextTokenizer:
+    """A component's `tokenizer.json`. Safe to use from several threads."""
+
+    def __init__(self, checkpoint: Checkpoint, component: str) -> None:
+        self._checkpoint = checkpoint
+        self._component = component
+        path = checkpoint.file(f"{component}/tokenizer.json")
+        try:
+            self.tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing more specific
+            raise InvalidRequestError(f"{path} is damaged ({error}); download it again") from error
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text).ids
+
+    def encode_padded(
+        self, text: str, length: int, warn: Callable[[str], None]
+    ) -> tuple[tuple[int, ...], tuple[int, int]]:
+        """The ids, cut or padded to `length` on the sides that the tokenizer names, and the range of the text's own."""
+        ids = self.encode(text)
+        if len(ids) > length:
+            warn(f"a prompt is cut from {len(ids)} tokens to max_sequence_length={length}")
+        if self._settings.get("truncation_side") == "left":
+            ids = ids[-length:]
+        ids = ids[:length]
+        token = self._settings.get("pad_token") or "<|endoftext|>"
+        if isinstance(token, dict):
+            token = token["content"]
+        padding = self.encode(token)[:1] * (length - len(ids))
+        if self._settings.get("padding_side") == "left":
+            return (*padding, *ids), (len(padding), length)
+        return (*ids, *padding), (0, len(ids))
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        return self._checkpoint.read_json(f"{self._component}/tokenizer_config.json")
+
+    def chat(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        """Render the checkpoint's chat template. It is code, so it runs in a sandbox."""
+        return self._template.render(messages=messages, **variables)
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        return environment.from_string(self._template_source())
+
+    def _template_source(self) -> str:
+        folder = self._checkpoint.locate(self._component)
+        if (folder / "chat_template.jinja").is_file():
+            return (folder / "chat_template.jinja").read_text("utf-8")
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            if not (folder / name).is_file():
+                continue
+            config = self._checkpoint.read_json(f"{self._component}/{name}")
+            if "chat_template" in config:
+                return config["chat_template"]
+        raise InvalidRequestError(f"{folder} has no chat template; download the checkpoint again")
+
+
+def encoder_pixel_range(checkpoint: Checkpoint, component: str) -> tuple[int, int]:
+    """The least and most pixels of a picture that a Qwen-VL processor does not resize."""
+    config: dict[str, Any] = {}
+    for name in (f"{component}/preprocessor_config.json", f"{component}/processor_config.json"):
+        if checkpoint.locate(name).is_file():
+            content = checkpoint.read_json(name)
+            config |= content.get("image_processor", content)
+    size = config.get("size") or {}
+    least = config.get("min_pixels") or size.get("shortest_edge") or 56 * 56
+    most = config.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280
+    return least, most

@@ -1,0 +1,184 @@
+"""The modules that hold a transformer's weights. Each knows which part of which checkpoint tensor it holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+class ShardGroup(Protocol):
+    """The ranks that share one copy of the weights."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> Tensor: ...
+
+
+class WeightSlice(NamedTuple):
+    """`held` is a view of a module's memory. It holds `tensor[index] + offset`, where `tensor` is the checkpoint's."""
+
+    name: str
+    shape: tuple[int, ...]
+    index: tuple[slice, ...]
+    held: Tensor
+    offset: float = 0.0
+
+
+class Weight(nn.Module):
+    """A checkpoint tensor that belongs to no linear layer, such as a norm's gain. `rows` is this rank's share."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], rows: slice, value: Tensor, offset: float = 0.0) -> None:
+        super().__init__()
+        self.value = frozen(value)
+        self.name = name
+        self._shape = shape
+        self._rows = rows
+        self._offset = offset
+
+    def slices(self) -> Iterator[WeightSlice]:
+        yield WeightSlice(self.name, self._shape, (self._rows,), self.value, self._offset)
+
+
+@dataclass(frozen=True)
+class LinearPart:
+    """These rows and columns of the checkpoint's layer `name`, whose whole weight has `shape`.
+
+    A patch convolution has more than two axes. It is read as a linear layer, with all its columns.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    rows: tuple[slice, ...]
+    columns: tuple[slice, ...]
+
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, ...]) -> LinearPart:
+        return cls(name, shape, (slice(0, shape[0]),), (slice(0, math.prod(shape[1:])),))
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        """How many of the outputs this rank computes."""
+        return sum(lengths(self.rows))
+
+
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """Adds `scale * (x @ down.T @ up.T + bias)` to a `Linear`'s outputs from `offset` on.
+
+    With a `gain`, which is DoRA's, it then scales those outputs, apart from the layer's own bias.
+    """
+
+    down: Tensor
+    up: Tensor
+    offset: int
+    scale: float
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+
+    @property
+    def outputs(self) -> slice:
+        return slice(self.offset, self.offset + len(self.up))
+
+
+class Linear(nn.Module):
+    """One or more of the checkpoint's linear layers, side by side. Made by `Weights`.
+
+    A subclass that stores its weight in another form, such as FP8, overrides `multiply`.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, parts: Sequence[LinearPart], sum_over: ShardGroup | None = None
+    ) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+        self.parts = tuple(parts)
+        self.updates: Sequence[LowRankUpdate] = ()
+        self.sum_over = sum_over
+        # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
+        outputs, inputs = weight.shape
+        self._suits_onednn = _HAS_ONEDNN and weight.dtype == torch.float32 and outputs >= max(1024, 2 * inputs)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if self._suits_onednn and x.is_cpu:
+            return _onednn_linear(x, self.weight, self.bias)
+        return F.linear(x, self.weight, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.multiply(x)
+        for update in self.updates:
+            adapted = y[..., update.outputs]
+            adapted.add_(F.linear(F.linear(x, update.down), update.up, update.bias), alpha=update.scale)
+            if update.gain is not None:
+                bias = 0 if self.bias is None else self.bias[update.outputs]
+                adapted.sub_(bias).mul_(update.gain).add_(bias)
+        if self.sum_over is not None:
+            y = self.sum_over.all_reduce(y)
+        return y
+
+    def slices(self) -> Iterator[WeightSlice]:
+        start = 0
+        for part in self.parts:
+            for rows in part.rows:
+                band = slice(start, start + rows.stop - rows.start)
+                blocks = self.weight[band].split(lengths(part.columns), dim=1)
+                for block, columns in zip(blocks, part.columns, strict=True):
+                    index = (rows, columns) if len(part.shape) == 2 else (rows,)
+                    yield WeightSlice(f"{part.name}.weight", part.shape, index, block)
+                if self.bias is not None:
+                    yield WeightSlice(f"{part.name}.bias", part.shape[:1], (rows,), self.bias[band])
+                start = band.stop
+
+
+def weight_slices(model: nn.Module) -> Iterator[WeightSlice]:
+    """Everything of the checkpoint that `model` holds on this rank, by the checkpoint's own names."""
+    for module in model.modules():
+        if isinstance(module, Linear | Weight):
+            yield from module.slices()
+
+
+def make_adaptable(model: nn.Module) -> None:
+    """Replace the linear layers of a stock model, such as a text encoder, by ones that take LoRAs."""
+    for name, stock in list(model.named_modules()):
+        if isinstance(stock, nn.Linear):
+            bias = None if stock.bias is None else stock.bias.detach()
+            part = LinearPart.whole(name, tuple(stock.weight.shape))
+            model.set_submodule(name, Linear(stock.weight.detach(), bias, [part]))
+
+
+def lengths(slices: Sequence[slice]) -> list[int]:
+    return [piece.stop - piece.start for piece in slices]
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    """A weight that moves with its module."""
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+@torch.library.custom_op("calotype::onednn_linear", mutates_args=())
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An operator of our own, because the compiler takes torch's only with constant weights."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))

@@ -1,0 +1,170 @@
+"""Builds layers straight from a checkpoint's safetensors. Each rank reads only its own slices."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from calotype.errors import InvalidRequestError
+from calotype.inputs.checkpoint import FLOAT_DTYPES, Checkpoint
+from calotype.layers.linear import Linear, LinearPart, ShardGroup, Weight, lengths, weight_slices
+
+Widths = int | Sequence[int]
+"""One width, or those of the sections that lie side by side in one of the checkpoint's layers."""
+
+
+class Weights:
+    """One component's tensors. Every read states the shape it expects, and `finish` refuses any left unread."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, component: str, device: torch.device, dtype: torch.dtype, group: ShardGroup
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.group = group
+        self._folder = checkpoint.locate(component)
+        self._files = self._list_tensors(checkpoint, component)
+        self._unread = set(self._files)
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A whole tensor that keeps no name. Prefer `weight`."""
+        return self.weight(name, *shape, dtype=dtype).value.detach()
+
+    def sharded_vector(self, name: str, length: int) -> Tensor:
+        """This rank's part of a vector that runs over all heads. It keeps no name."""
+        return self.weight(name, length, sharded=True).value.detach()
+
+    def weight(
+        self, name: str, *shape: int, dtype: torch.dtype | None = None, offset: float = 0.0, sharded: bool = False
+    ) -> Weight:
+        """The tensor `name` plus `offset`. With `sharded`, its first axis is divided among the ranks."""
+        rows = self._shards(shape[0])[0] if sharded else slice(0, shape[0])
+        value = torch.empty(rows.stop - rows.start, *shape[1:], dtype=dtype or self.dtype, device=self.device)
+        weight = Weight(name, shape, rows, value, offset)
+        self.load_into(weight)
+        return weight
+
+    def linear(
+        self, name: str, inputs: int | Sequence[int], outputs: int, bias: bool = False, dtype: torch.dtype | None = None
+    ) -> Linear:
+        """A layer that every rank holds whole. A sequence of `inputs` reads a patch convolution as a linear layer."""
+        return self.load_linear([LinearPart.whole(name, (outputs, *_listed(inputs)))], bias, dtype or self.dtype)
+
+    def column_linear(self, outputs: Mapping[str, Widths], inputs: int, bias: bool = False) -> Linear:
+        """Layers with one input, fused, with the outputs of each section divided among the ranks."""
+        parts = [self._column_part(name, widths, inputs) for name, widths in outputs.items()]
+        return self.load_linear(parts, bias, self.dtype)
+
+    def column_sections(self, name: str, widths: Sequence[int], wanted: slice, inputs: int) -> Linear:
+        """As `column_linear`, for only the `wanted` sections of a layer that the checkpoint has fused."""
+        whole = self._column_part(name, widths, inputs)
+        return self.load_linear([LinearPart(name, whole.shape, whole.rows[wanted], whole.columns)], False, self.dtype)
+
+    def row_linear(self, name: str, inputs: Widths, outputs: int, bias: bool = False) -> Linear:
+        """A layer whose input comes divided, as from `column_linear`. The ranks' results are summed."""
+        part = LinearPart(name, (outputs, sum(_listed(inputs))), (slice(0, outputs),), self._shards(inputs))
+        if bias:
+            self._unread.discard(f"{name}.bias")  # the first rank adds it for all
+        sum_over = self.group if self.group.size > 1 else None
+        return self.load_linear([part], bias and self.group.rank == 0, self.dtype, sum_over)
+
+    def load_linear(
+        self, parts: Sequence[LinearPart], bias: bool, dtype: torch.dtype, sum_over: ShardGroup | None = None
+    ) -> Linear:
+        """Every linear layer is made here, so a subclass can return a quantised one in its place."""
+        outputs = sum(part.width for part in parts)
+        weight = torch.empty(outputs, sum(lengths(parts[0].columns)), dtype=dtype, device=self.device)
+        layer = Linear(weight, weight.new_empty(outputs) if bias else None, parts, sum_over)
+        self.load_into(layer)
+        return layer
+
+    def load_into(self, model: nn.Module) -> None:
+        """Set every weight of `model`, which may be one layer or a whole transformer, to this checkpoint's."""
+        for name, shape, index, held, offset in weight_slices(model):
+            with self._source(name, shape) as source:
+                held.copy_(source[index].reshape(held.shape))
+            if offset:
+                held.add_(offset)
+
+    def finish(self) -> None:
+        if self._unread:
+            raise InvalidRequestError(
+                f"{self._folder} has {len(self._unread)} tensors that its config.json does not call for, such as "
+                f"{min(self._unread)}; the weights and the config do not belong together"
+            )
+
+    def _column_part(self, name: str, widths: Widths, inputs: int) -> LinearPart:
+        return LinearPart(name, (sum(_listed(widths)), inputs), self._shards(widths), (slice(0, inputs),))
+
+    def _shards(self, widths: Widths) -> tuple[slice, ...]:
+        """This rank's share of each section."""
+        shards = []
+        start = 0
+        for width in _listed(widths):
+            share = width // self.group.size
+            shards.append(slice(start + self.group.rank * share, start + (self.group.rank + 1) * share))
+            start += width
+        return tuple(shards)
+
+    def _list_tensors(self, checkpoint: Checkpoint, component: str) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        for path in checkpoint.weight_files(component):
+            with _open(path) as file:
+                files |= dict.fromkeys(file.keys(), path)
+        return files
+
+    @contextlib.contextmanager
+    def _source(self, name: str, shape: tuple[int, ...]) -> Iterator[Any]:
+        """Something sliceable. The file is mapped anew for each tensor, so that its pages never pile up."""
+        if name not in self._files:
+            raise InvalidRequestError(f"{self._folder} lacks the tensor {name}; download the checkpoint again")
+        with _open(self._files[name]) as file:
+            source = file.get_slice(name)
+            if tuple(source.get_shape()) != shape:
+                raise InvalidRequestError(
+                    f"{name} in {self._folder} has shape {tuple(source.get_shape())} where config.json implies "
+                    f"{shape}; the weights and the config do not belong together"
+                )
+            if source.get_dtype() not in FLOAT_DTYPES:
+                raise InvalidRequestError(f"{name} is quantised ({source.get_dtype()}); use a bf16 checkpoint")
+            self._unread.discard(name)
+            yield source
+
+
+class RandomWeights(Weights):
+    """Weights drawn on the device, for measuring a model's speed without its files."""
+
+    def _list_tensors(self, checkpoint: Checkpoint, component: str) -> dict[str, Path]:
+        return {}
+
+    @contextlib.contextmanager
+    def _source(self, name: str, shape: tuple[int, ...]) -> Iterator[Any]:
+        yield random_weight(name, shape, self.device)
+
+
+def random_weight(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
+    """A value that depends only on the name and the kind of device, and keeps signals near unit scale."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    values = torch.randn(tuple(shape), generator=generator, device=device)
+    if len(shape) > 1:
+        return values / math.sqrt(math.prod(shape[1:]))
+    return 0.05 * values if name.endswith("bias") else 1 + 0.1 * values
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise InvalidRequestError(f"{path} is damaged ({error}); download it again") from error
+
+
+def _listed(widths: Widths) -> Sequence[int]:
+    return [widths] if isinstance(widths, int) else widths

@@ -1,0 +1,112 @@
+"""A request's pictures and mask on their way to the encoders, and a cropped result on its way back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from diffusers.image_processor import VaeImageProcessor
+from PIL import Image
+from torch import Tensor
+
+from calotype.errors import InvalidRequestError, describe
+from calotype.models.base.autoencoder import Autoencoder
+from calotype.models.base.state import Overlay
+from calotype.segments import Picture, Repaint
+
+
+class InputPictures:
+    """Reads the pictures among `inputs`. A picture is converted to `mode`, if any, before it is resized."""
+
+    def __init__(
+        self, inputs: Mapping[str, Any], autoencoder: Autoencoder, mode: str | None, repaint: Repaint | None
+    ) -> None:
+        self._inputs = inputs
+        self._stride = autoencoder.stride
+        self._mode = mode
+        self._processor = VaeImageProcessor(
+            vae_scale_factor=self._stride, vae_latent_channels=autoencoder.channels, do_convert_rgb=mode is None
+        )
+        self._resized: dict[Picture, Any] = {}
+        self._region: tuple[int, int, int, int] | None = None
+        if repaint is not None and repaint.crop_padding is not None:
+            height, width = self._sides(repaint.picture)
+            with _refusing("mask_image"):
+                self._region = self._processor.get_crop_region(self._mask(), width, height, repaint.crop_padding)
+
+    def resized(self, picture: Picture) -> Any:
+        """The caller's picture or tensor, at `picture.size` if there is one."""
+        if picture not in self._resized:
+            source = self._given(picture.argument, picture.index)
+            if isinstance(source, Image.Image):
+                source = source.convert(self._mode)
+            if picture.size is not None:
+                source = self._processor.resize(source, *picture.size)
+            self._resized[picture] = source
+        return self._resized[picture]
+
+    def pixels(self, picture: Picture) -> Tensor:
+        """[1, channels, height, width], from -1 to 1."""
+        height, width = self._sides(picture)
+        with _refusing(picture.argument):
+            source = self.resized(picture)
+            if picture.size not in (None, (height, width)):
+                left = (source.width - width) // 2
+                top = (source.height - height) // 2
+                source = source.crop((left, top, left + width, top + height))
+            return self._preprocess(self._processor, source, picture)
+
+    def mask(self, picture: Picture) -> Tensor:
+        """[1, 1, height, width] at the size of `picture`. It is 1 where that is to be repainted, and otherwise 0."""
+        processor = VaeImageProcessor(
+            vae_scale_factor=self._stride, do_normalize=False, do_binarize=True, do_convert_grayscale=True
+        )
+        with _refusing("mask_image"):
+            return self._preprocess(processor, self._mask(), picture)
+
+    def overlay(self, picture: Picture) -> Overlay:
+        assert self._region is not None
+        return Overlay(self.resized(picture), self._mask(), self._region)
+
+    def _preprocess(self, processor: Any, source: Any, picture: Picture) -> Tensor:
+        if isinstance(source, Tensor):
+            source = source.clone()  # the processor binarises in place
+        fit = "default" if self._region is None else "fill"
+        return processor.preprocess(source, *self._sides(picture), fit, self._region)
+
+    def _sides(self, picture: Picture) -> tuple[int, int]:
+        rows, columns = picture.shape[-2:]
+        return rows * self._stride, columns * self._stride
+
+    def _mask(self) -> Any:
+        mask = self._given("mask_image", 0)
+        return mask.convert("RGB") if isinstance(mask, Image.Image) else mask
+
+    def _given(self, argument: str, index: int) -> Any:
+        given = self._inputs[argument]
+        if isinstance(given, list):
+            given = given[index]
+        if isinstance(given, Tensor):
+            return given.reshape(1, -1, *given.shape[-2:])
+        return given
+
+
+def paste_back(results: Any, overlay: Overlay) -> np.ndarray:
+    """Each of `results`, which are 8-bit pictures of the overlay's region, inside the caller's picture."""
+    processor = VaeImageProcessor()
+    pasted = [
+        processor.apply_overlay(overlay.mask, overlay.picture, Image.fromarray(result), overlay.region)
+        for result in results
+    ]
+    return np.stack([np.asarray(picture) for picture in pasted])
+
+
+@contextlib.contextmanager
+def _refusing(argument: str) -> Iterator[None]:
+    """diffusers' processor checks little, and stumbles over what it cannot read."""
+    try:
+        yield
+    except (ValueError, ZeroDivisionError) as error:
+        raise InvalidRequestError(f"cannot use {argument} ({describe(error)})") from error

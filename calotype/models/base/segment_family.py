@@ -1,0 +1,256 @@
+"""A family whose planner describes requests as segments. Nearly all of `NativeFamily` follows from them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from calotype.layers.batch import Segment
+from calotype.layers.positions import patchify, positions_of
+from calotype.layers.transformer import Transformer
+from calotype.loader.components import Loader
+from calotype.loader.weights import Weights
+from calotype.loader.solvers import set_flow_timesteps, shift_by_tokens
+from calotype.models.base.autoencoder import Autoencoder, private_copy
+from calotype.models.base.family import Decoded, NativeFamily
+from calotype.models.base.pictures import InputPictures, paste_back
+from calotype.models.base.repaint import encode_repaint, keep_unmasked, noised_source
+from calotype.models.base.state import DiffusionRequestState
+from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Target, Text, argument_prefix
+
+C = TypeVar("C")
+
+
+class SegmentFamily(NativeFamily):
+    """A subclass loads its models, sets `channels` and implements `encode_text`.
+
+    On the leader it also sets `autoencoder`.
+    """
+
+    channels: int
+    """Of the noise, which is drawn as [channels, *sides] and cut into tokens by `patch`."""
+    patch: tuple[int, ...] = (1, 1)
+    latent_dtype: torch.dtype | None = None
+    """That of the noise and the solver, if not the model's."""
+    picture_mode: ClassVar[str | None] = "RGB"
+    """What a picture is converted to before it is resized. With None it is resized as it is."""
+    autoencoder: Autoencoder
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self.solver = loader.solver()
+
+    def load_transformer(
+        self, loader: Loader, build: Callable[[Weights, C], Transformer], config_class: type[C], name: str = "transformer"
+    ) -> C:
+        """Build the component `name` from its weights and its config. Returns the config."""
+        config = loader.checkpoint.settings(config_class, name)
+        with loader.weights(name) as weights:
+            self.transformers[name] = build(weights, config)
+        return config
+
+    # What a family supplies.
+
+    @abstractmethod
+    def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
+        """[tokens, width]. `pictures` are those of the row, resized, if the prompt sees them.
+
+        A result that is shorter than `prompt.length` is padded with zeros.
+        """
+
+    # What it may refine.
+
+    def encode_pooled(self, prompt: Prompt) -> Tensor:
+        """A branch's `pooled` prompt as [width]."""
+        raise NotImplementedError(f"{type(self).__name__} has no pooled text")
+
+    def encode_picture(self, state: DiffusionRequestState, picture: Picture, pictures: InputPictures) -> Tensor:
+        """[tokens, width]."""
+        return self.autoencoder.encode(pictures.pixels(picture), self.tiles_encoding(state))[0].to(self.dtype)
+
+    def tiles_encoding(self, state: DiffusionRequestState) -> bool:
+        """Whether pictures are encoded in tiles. It must not be so for a family that stores their K/V."""
+        return False
+
+    def times(self, state: DiffusionRequestState, segment: SegmentSpec) -> tuple[float, ...]:
+        """The numbers that condition a segment's modulation, as `Transformer.condition` reads them."""
+        return (0.0,) if segment.clean else (state.time,)
+
+    def shift(self, state: DiffusionRequestState, solver: Any) -> float:
+        """The `mu` of the flow schedule."""
+        return shift_by_tokens(solver, state.first_branch.target.length)
+
+    def features(self, state: DiffusionRequestState, segment: SegmentSpec, branch: int, output: int) -> Tensor | None:
+        """A segment's input to the transformer, or None if it was not encoded because pages hold it."""
+        if isinstance(segment, Picture):
+            return state.encoded.get(segment.name)
+        if isinstance(segment, Text):
+            embeds = state.encoded.get(f"{argument_prefix(branch)}prompt_embeds")
+            return None if embeds is None else embeds[segment.start : segment.start + segment.length]
+        assert state.latents is not None
+        latents = state.latents[output].to(self.dtype)
+        if "condition" in state.encoded:
+            return torch.cat([latents, state.encoded["condition"][output]], dim=1)
+        return latents
+
+    def draw(self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures) -> dict[str, Tensor]:
+        """Whatever takes random numbers, in the order in which diffusers draws them. It runs once per request.
+
+        A family may add "condition", [outputs, tokens, width], whose features join the target's at every step.
+        """
+        drawn = {}
+        if repaint := state.first_branch.target.repaint:
+            drawn = encode_repaint(self, state, repaint, pictures)
+        drawn["latents"] = self.initial_latents(state, inputs)
+        return drawn
+
+    # Encoding.
+
+    def encode(self, state: DiffusionRequestState, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        repaint = state.first_branch.target.repaint
+        pictures = InputPictures(inputs, self.autoencoder, self.picture_mode, repaint)
+        encoded: dict[str, Tensor] = {}
+        for number, branch in enumerate(state.plan.branches):
+            missing = list(_not_in_pages(state, number))
+            prefix = argument_prefix(number)
+            if branch.prompt is not None and any(isinstance(segment, Text) for segment in missing):
+                encoded |= self._embed(f"{prefix}prompt_embeds", branch.prompt, branch.pictures, inputs, pictures)
+            if branch.pooled is not None:
+                name = f"{prefix}pooled_prompt_embeds"
+                encoded[name] = self._embed_pooled(state, branch.pooled, inputs.get(name))
+            for segment in missing:
+                if isinstance(segment, Picture) and segment.name not in encoded:
+                    encode = functools.partial(self.encode_picture, state, segment, pictures)
+                    encoded[segment.name] = self.cached_picture(state, segment, segment.label, encode)
+        if state.latents is None:
+            encoded |= self.draw(state, inputs, pictures)
+        return encoded
+
+    def cached_picture(self, state: DiffusionRequestState, picture: Picture, kind: Hashable, encode: Callable[[], Tensor]) -> Tensor:
+        """As `cached`, for an encoding of this `kind` of a picture, which may have no key."""
+        if not picture.key:
+            return encode()
+        return self.cached((kind, picture.key, picture.size, picture.shape, self.tiles_encoding(state)), encode)
+
+    def _embed(
+        self, name: str, prompt: Prompt, row: list[Picture], inputs: Mapping[str, Any], pictures: InputPictures
+    ) -> dict[str, Tensor]:
+        if prompt.given:
+            embeds = self._take(inputs[name])
+            if f"{name}_mask" not in inputs:
+                return {name: embeds}
+            mask = self._take(inputs[f"{name}_mask"]) != 0
+            return {name: embeds[mask], f"{name}_mask": mask}
+        seen = row if prompt.sees_pictures else []
+        embeds = self.cached((prompt, *seen), lambda: self.encode_text(prompt, list(map(pictures.resized, seen))))
+        if len(embeds) < prompt.length:
+            embeds = torch.nn.functional.pad(embeds, (0, 0, 0, prompt.length - len(embeds)))
+        return {name: embeds}
+
+    def _embed_pooled(self, state: DiffusionRequestState, prompt: Prompt, given: Any) -> Tensor:
+        if prompt.given:
+            return self._take(given)
+        return self.cached(("pooled", prompt, state.loras), lambda: self.encode_pooled(prompt))
+
+    def _take(self, given: Any) -> Tensor:
+        """A caller's tensor or array, without its batch axis."""
+        return torch.as_tensor(given)[0].to(self.device, self.dtype)
+
+    def private_vae(self, *, tiling: bool = False) -> Any:
+        return private_copy(self.autoencoder.vae, tiling)
+
+    # The steps.
+
+    def noise(self, state: DiffusionRequestState, generator: torch.Generator) -> Tensor:
+        sides = [tokens * size for tokens, size in zip(state.first_branch.target.shape, self.patch, strict=True)]
+        noise = torch.randn(1, self.channels, *sides, generator=generator, dtype=self.latent_dtype or self.dtype)
+        return self.pack_latents(state, noise)[0]
+
+    def pack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
+        if latents.ndim > 3:
+            latents = patchify(latents, self.patch)
+        return latents.to(self.latent_dtype or self.dtype).contiguous()
+
+    def prepare_encode(self, state: DiffusionRequestState, encoded: Mapping[str, Tensor]) -> None:
+        super().prepare_encode(state, encoded)
+        grids: list[Grid] = [*state.first_branch.pictures, state.first_branch.target]
+        state.img_shapes = [grid.shape for grid in grids]
+
+    def set_timesteps(self, state: DiffusionRequestState, solver: Any) -> None:
+        set_flow_timesteps(solver, state.sampling, self.shift(state, solver))
+
+    def begin_chunk(self, state: DiffusionRequestState) -> None:
+        super().begin_chunk(state)
+        repaint = state.first_branch.target.repaint
+        if repaint is not None and not repaint.has_latents:
+            state.latents = noised_source(state)
+
+    def prefix_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:
+        return [self._fill(state, segment, branch, output) for segment in state.segments(branch) if segment.stored]
+
+    def step_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:
+        return [self._fill(state, segment, branch, output) for segment in state.segments(branch) if not segment.stored]
+
+    def _fill(self, state: DiffusionRequestState, segment: SegmentSpec, branch: int, output: int) -> Segment:
+        return Segment(
+            segment.stream,
+            self.features(state, segment, branch, output),
+            positions_of(segment),
+            self.times(state, segment),
+            segment.span,
+            target=isinstance(segment, Target),
+            vector=state.encoded.get(f"{argument_prefix(branch)}pooled_prompt_embeds"),
+        )
+
+    def context_features(self, state: DiffusionRequestState, context_id: str) -> tuple[str, Tensor]:
+        role, _, number = context_id.rpartition("/")
+        (context,) = (context for context in state.plan.branches[int(number)].contexts if context.role == role)
+        features = self.features(state, context.segment, int(number), 0)
+        assert features is not None
+        for expert in self.transformers:
+            if any(layer.cache_role == role for layer in self[expert].attention_layers.values()):
+                return expert, features
+        raise ValueError(f"no attention layer has the cache role {role!r}")
+
+    def guidance_scale(self, state: DiffusionRequestState) -> float:
+        return state.sampling.true_cfg_scale or state.sampling.guidance_scale or 1.0
+
+    def step_scheduler(self, state: DiffusionRequestState, prediction: Tensor) -> None:
+        super().step_scheduler(state, prediction)
+        if "mask" in state.encoded:
+            state.latents = keep_unmasked(state)
+
+    # Decoding.
+
+    def decode(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
+        pixels = self.autoencoder.decode(latents, state.first_branch.target.shape, bool(state.sampling.vae_tiling))
+        return pixels.squeeze(2) if self.output_kind == "images" else pixels
+
+    def preview(self, state: DiffusionRequestState, latents: Tensor, prediction: Tensor) -> Tensor:
+        """Video VAEs are causal, so the first frame needs no other."""
+        frame = math.prod(state.first_branch.target.shape[-2:])
+        return super().preview(state, latents[:, :frame], prediction[:, :frame])
+
+    def post_decode(self, state: DiffusionRequestState) -> Decoded:
+        decoded = super().post_decode(state)
+        if state.overlay is None:
+            return decoded
+        return Decoded(decoded.kind, paste_back(decoded.data, state.overlay))
+
+
+def _not_in_pages(state: DiffusionRequestState, branch: int) -> Iterator[SegmentSpec]:
+    """The segments of a branch that a forward will have to compute."""
+    end = 0
+    for segment in state.plan.branches[branch].segments:
+        end += segment.length
+        if not segment.stored or state.stored[branch] < end:
+            yield segment
+    for context in state.plan.branches[branch].contexts:
+        if state.stored[context.id(branch)] < context.segment.length:
+            yield context.segment

@@ -1,0 +1,81 @@
+"""FLUX.1 around its transformer: two text encoders, and what Fill sees beside the latents."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from calotype.layers.linear import make_adaptable
+from calotype.layers.positions import patchify
+from calotype.layers.upsampling import speed_up_vae
+from calotype.loader.components import Loader
+from calotype.models.base.autoencoder import Autoencoder
+from calotype.models.base.pictures import InputPictures
+from calotype.models.base.segment_family import SegmentFamily
+from calotype.models.base.state import DiffusionRequestState
+from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
+from calotype.models.flux.transformer import FluxTransformer
+from calotype.segments import Prompt, SegmentSpec
+
+logger = logging.getLogger(__name__)
+
+
+class Flux(SegmentFamily):
+    lora_loader = "FluxLoraLoaderMixin"
+    reads_loras_as_diffusers = True
+    channels = LATENT_CHANNELS
+    patch = (2, 2)
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self.load_transformer(loader, FluxTransformer, FluxConfig)
+        self.clip = nn.Identity()  # on the ranks that encode nothing
+        if loader.is_leader:
+            self.clip_tokenizer = loader.tokenizer("tokenizer")
+            self.t5_tokenizer = loader.tokenizer("tokenizer_2")
+            self.clip = loader.model("text_encoder")
+            make_adaptable(self.clip)
+            self.t5 = loader.model("text_encoder_2")
+            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae")), self.patch, STRIDE)
+
+    def lora_components(self) -> dict[str, nn.Module]:
+        return super().lora_components() | {"text_encoder": self.clip}
+
+    def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
+        """Neither the encoder nor the transformer masks the padding, so its length changes the picture."""
+        if len(self.t5_tokenizer.encode(prompt.text, verbose=False)) > prompt.length:
+            logger.warning("a prompt is cut to max_sequence_length=%d tokens", prompt.length)
+        ids = self._token_ids(self.t5_tokenizer, prompt.text, prompt.length)
+        return self.t5(ids).last_hidden_state[0].to(self.dtype)
+
+    def encode_pooled(self, prompt: Prompt) -> Tensor:
+        ids = self._token_ids(self.clip_tokenizer, prompt.text, self.clip_tokenizer.model_max_length)
+        return self.clip(ids).pooler_output[0]
+
+    def _token_ids(self, tokenizer: Any, text: str, length: int) -> Tensor:
+        tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return tokens.input_ids.to(self.device)
+
+    def tiles_encoding(self, state: DiffusionRequestState) -> bool:
+        return bool(state.sampling.vae_tiling)
+
+    def times(self, state: DiffusionRequestState, segment: SegmentSpec) -> tuple[float, ...]:
+        return state.time, state.sampling.guidance_scale or 0.0
+
+
+class FluxFill(Flux):
+    def draw(self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures) -> dict[str, Tensor]:
+        """Beside each token go the masked picture's latents, and every pixel of the mask that the token covers."""
+        drawn = super().draw(state, inputs, pictures)
+        repaint = state.first_branch.target.repaint
+        assert repaint is not None
+        mask = pictures.mask(repaint.picture).to(self.device)
+        masked = pictures.pixels(repaint.picture).to(self.device) * (1 - mask)
+        posterior = self.autoencoder.posterior(masked, self.tiles_encoding(state))
+        folded = patchify(nn.functional.pixel_unshuffle(mask, STRIDE // 2), self.patch)
+        outputs = [torch.cat([self.autoencoder.tokens(posterior, generator), folded], 2) for generator in state.generators]
+        return drawn | {"condition": torch.cat(outputs).to(self.dtype)}

@@ -1,0 +1,258 @@
+"""Carries out scheduler outputs for a native family: encode the new requests, take a step, decode the finished."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from calotype.ipc.messages import Message, PoolReady
+from calotype.kv import DiffusionKVMetadata
+from calotype.models.base.state import DiffusionRequestState
+from calotype.outputs import RunnerOutput
+from calotype.runner import decoding
+from calotype.runner import device as devices
+from calotype.runner.decode_check import DecodeCheck
+from calotype.runner.faults import Fault
+from calotype.runner.guidance import guide
+from calotype.runner.model_runner import DiffusionModelRunner
+from calotype.runner.requests import RequestTable, StepReport
+from calotype.runner.rows import lengths_now
+from calotype.runner.stages import StageGuard
+from calotype.runner.transfer import KVConnector
+from calotype.scheduler_output import DiffusionSchedulerOutput
+
+State = DiffusionRequestState
+
+
+class StepRunner:
+    """`is_cancelled(step_id)` reads the flag that the engine raises once all requests of that step are aborted."""
+
+    def __init__(
+        self, runner: DiffusionModelRunner, send: Callable[[Message], None], is_cancelled: Callable[[int], bool]
+    ) -> None:
+        assert runner.pool is not None
+        self._runner = runner
+        self._family = runner.native
+        self._grid = runner.grid
+        self._pool = runner.pool
+        self._send = send
+        self._is_cancelled = is_cancelled
+        self._requests = RequestTable(runner)
+        self._connector = KVConnector(runner.kv_backend, runner.grid, runner.read_pages)
+        self._background = decoding.BackgroundDecoder(runner, send)
+        self._stages = StageGuard(runner, self._background)
+        self._decode_check = DecodeCheck(runner.native)
+        self._pages_owed: int | None = None  # the size of a pool that the scheduler counts on and is still to be made
+        self._last_forward: torch.cuda.Event | None = None
+
+    def execute(self, output: DiffusionSchedulerOutput) -> None:
+        report = StepReport(self._runner, output, self._send)
+        with self._background.stepping:
+            new = self._requests.update(output)
+            self._free_pages(output)
+            has_pool = self._provide_pool(output, new, report)
+            loads = self._connector.advance(output)
+            deferred = self._compute(output, new, report) if has_pool else []
+        report.send(loads, deferred)
+        if self._grid.is_leader:
+            for state in deferred:
+                self._background.submit(output.step_id, state)
+        self._requests.release(report.entries.values())
+
+    def _compute(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> list[State]:
+        """Returns the requests whose decode is left for the background."""
+        for state, data in zip(new, output.scheduled_new_reqs, strict=True):
+            assert data.diffusion_kv_metadata is not None
+            self._install_pages(state, data.diffusion_kv_metadata)
+        if new:
+            self._encode(new, report)
+
+        # An output that was sent ahead may still name a request that has since failed.
+        known = self._runner.states
+        states = [known[id_] for id_ in output.scheduled_request_ids if id_ in known and not report.is_finished(id_)]
+        deferred = []
+        if states and self._runner.od_config.step_execution and self._requests[states[0].request_id].use_step_execution:
+            deferred = self._step(states, report, may_defer=True)
+        elif states:
+            self._run_whole(states, report)
+        if new and self._runner.od_config.data_parallel_size > 1:
+            self._wait_for_device()  # once this output is answered, other replicas may copy the new pages
+        return deferred
+
+    # Pages.
+
+    def _free_pages(self, output: DiffusionSchedulerOutput) -> None:
+        for request_id in output.finished_req_ids:
+            self._background.cancel(request_id)
+        if output.finished_req_ids or output.preempted_req_ids:
+            self._pool.remove([*output.finished_req_ids, *output.preempted_req_ids])
+            self._runner.batches.forget()
+
+    def _provide_pool(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> bool:
+        """Resize the pool if told to. If any rank lacks the memory, the `new` requests fail and the next try again."""
+        self._pages_owed = output.kv_pool_pages or self._pages_owed
+        if self._pages_owed is None or not new:
+            return True
+        fault = None
+        try:
+            shared = self._runner.allocate_pool(self._pages_owed)
+        except Exception as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            fault = Fault.of(error, "allocating K/V pages", self._runner.rank)
+        if agreed := self._grid.control.first_fault(fault):
+            for state in new:
+                report.fail(state, Fault(*agreed))
+            return False
+        self._pages_owed = None
+        self._send(PoolReady(shared))
+        return True
+
+    def _install_pages(self, state: State, allocation: DiffusionKVMetadata) -> None:
+        self._pool.install(allocation, state.plan.num_branches)
+        self._runner.batches.forget()
+        state.stored = self._connector.stored_tokens(allocation)
+
+    def _mark_stored(self, state: State) -> None:
+        allocation = self._pool.allocations[state.request_id]
+        for sequence in allocation.sequences:
+            state.stored[sequence.sequence_id], _ = lengths_now(state, sequence)
+        for context in allocation.contexts:
+            state.stored[context.context_id] = context.num_tokens
+
+    # Encode.
+
+    def _encode(self, states: Sequence[State], report: StepReport) -> None:
+        """The leader encodes what the pages do not hold, and shares it with the other ranks."""
+        encoded: dict[State, dict[str, Tensor]] = {}
+
+        def encode(state: State) -> None:
+            self._runner.loras.activate(state.loras)
+            if state.latents is None:
+                state.generators = [torch.Generator("cpu").manual_seed(seed) for seed in state.sampling.seeds]
+            if self._grid.is_leader:
+                encoded[state] = self._runner.encode(state, self._requests.read_inputs(state.request_id))
+
+        def prepare(state: State) -> None:
+            self._family.prepare_encode(state, encoded[state])
+
+        def check_decode(state: State) -> None:
+            if self._grid.is_leader:
+                self._decode_check.check(state, self._pool.spare_bytes_beside(state.request_id), self._background)
+
+        states = self._stages.each(states, "encode", encode, report, repeatable=True)
+        for state in states:
+            encoded[state] = self._grid.share(encoded.get(state, {}))
+            self._grid.share_generators(state.generators)
+        states = self._stages.each(states, "encode", prepare, report)
+        if self._runner.device.type == "cuda":
+            self._stages.each(states, "decode", check_decode, report)
+
+    # Denoise.
+
+    def _step(self, states: Sequence[State], report: StepReport, *, may_defer: bool) -> list[State]:
+        """One denoising step for each request. Returns those whose decode is left for the background."""
+        by_expert: dict[str, list[State]] = {}
+        for state in states:
+            by_expert.setdefault(self._family.expert(state), []).append(state)
+        predictions: dict[State, Tensor] = {}
+        for batch in by_expert.values():
+            predictions |= self._predict(batch, report)
+
+        def update_latents(state: State) -> None:
+            self._family.step_scheduler(state, predictions[state])
+
+        stepped = self._stages.each(list(predictions), "denoise", update_latents, report)
+        peak = devices.take_peak_mb(self._runner.device)
+        due = []
+        deferred = []
+        for state in stepped:
+            state.peak_memory_mb = max(state.peak_memory_mb, peak)
+            report.entries[state.request_id] = RunnerOutput(state.request_id, state.step_index)
+            every = state.sampling.preview_every
+            if state.denoise_completed and may_defer and decoding.is_large_decode(state):
+                deferred.append(state)
+            elif state.denoise_completed or (every and (state.step_index - state.sampling.step_index) % every == 0):
+                due.append(state)
+        if due:
+            self._decode(due, predictions, report)
+        return deferred
+
+    def _predict(self, states: Sequence[State], report: StepReport, *, last_try: bool = False) -> dict[State, Tensor]:
+        """A failed forward fails its batch, unless memory was short: then halves run, and a lone request runs alone."""
+        report.forwards += 1
+        outcome = self._stages.forward(states)
+        if not isinstance(outcome, Fault):
+            self._runner.skipper.commit()
+            for state in states:
+                self._mark_stored(state)
+            guided = guide(self._family, states, outcome, self._grid.guidance)
+            self._pace()
+            return guided
+
+        if outcome.out_of_memory:
+            devices.release_cached_memory(self._runner.device)
+            if len(states) > 1:
+                half = len(states) // 2
+                return self._predict(states[:half], report) | self._predict(states[half:], report)
+            if not last_try:
+                with self._background.paused():
+                    return self._predict(states, report, last_try=True)
+        for state in states:
+            report.fail(state, outcome)
+        return {}
+
+    def _run_whole(self, states: list[State], report: StepReport) -> None:
+        """Request mode: the same steps, without returning to the scheduler between them."""
+        with self._runner.batches.whole_loop():
+            for step in itertools.count(1):
+                if any(self._grid.control.gather_values(self._is_cancelled(report.step_id))):
+                    self._wait_for_device()
+                    report.abort(states)
+                    break
+                self._step(states, report, may_defer=False)
+                states = [state for state in states if not report.is_finished(state.request_id)]
+                if not states:
+                    break
+                for state in states:
+                    report.send_progress(state, step)
+        for entry in report.entries.values():
+            entry.step_index = None
+
+    def _pace(self) -> None:
+        """Keep one forward queued on the GPU: enough that it never idles, and no more, so aborts stay prompt."""
+        previous = self._last_forward
+        self._last_forward = devices.mark(self._runner.device)
+        if previous is not None:
+            previous.synchronize()
+
+    def _wait_for_device(self) -> None:
+        if self._last_forward is not None:
+            self._last_forward.synchronize()
+
+    # Decode.
+
+    def _decode(self, states: Sequence[State], predictions: dict[State, Tensor], report: StepReport) -> None:
+        """Each request's output, chunk or preview."""
+
+        def decode(state: State) -> None:
+            if not self._grid.is_leader:
+                return
+            if state.denoise_completed:
+                result = decoding.decode(self._runner, state)
+                result.chunk_index = state.chunk_index if state.plan.chunks else None
+            else:
+                result = decoding.preview(self._runner, state, predictions[state])
+            report.entries[state.request_id].result = result
+
+        states = self._stages.each(states, "decode", decode, report, repeatable=True)
+        chunks = [state for state in states if state.chunk_denoise_completed]
+        self._stages.each(chunks, "decode", self._family.end_chunk, report)
+        for state in states:
+            entry = report.entries[state.request_id]
+            entry.finished |= state.request_denoise_completed
+            if entry.result is not None:
+                entry.result.finished = entry.finished

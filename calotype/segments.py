@@ -1,0 +1,156 @@
+"""A request's tokens as plain data. A planner states them once, and both the scheduler and the workers go by them."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import Struct
+
+Position = tuple[float, ...]
+"""A token's place on each axis of the position code. Axes 0, 1 and 2 are frame, row and column."""
+
+
+def argument_prefix(branch: int) -> str:
+    """What the names of a guidance branch's arguments and encodings start with."""
+    if branch < 2:
+        return ("", "negative_")[branch]
+    return f"branch{branch}_"
+
+
+class Prompt(Struct, frozen=True, kw_only=True):
+    """What a text encoder reads to make `length` embedded tokens. Equal prompts share one encoding.
+
+    A planner that can tokenise gives `ids`, and `kept` is the range of those that are neither template nor padding.
+    Otherwise it gives `text`. With `given`, the caller has passed the embedding and nothing is encoded.
+    """
+
+    length: int
+    text: str = ""
+    ids: tuple[int, ...] = ()
+    kept: tuple[int, int] = (0, 0)
+    layers: tuple[int, ...] = ()
+    """The encoder's hidden states to use, if not the last."""
+    sees_pictures: bool = False
+    given: bool = False
+
+
+class _Segment(Struct, frozen=True, kw_only=True, tag=True):
+    """Neighbouring tokens that enter the transformer through the same input, or `stream`.
+
+    The K/V of `stored` segments is computed once and kept in pages; they come first in a row. `clean` segments are
+    modulated as at time 0. Neighbours with the same `span` attend to one another and to everything before them,
+    and `span=None` is causal. Stored and other segments must not share a span.
+    """
+
+    origin: Position = (0, 0, 0)
+    stream: str = "image"
+    span: int | None = 0
+    stored: bool = False
+    clean: bool = False
+
+
+class Text(_Segment, frozen=True, kw_only=True):
+    """`length` tokens of the branch's embedded prompt, from `start` on. Each lies one `step` after the last.
+
+    Causal text with its token `ids` shares pages with every prompt that begins alike.
+    """
+
+    length: int
+    start: int = 0
+    step: Position = (0, 0, 0)
+    ids: tuple[int, ...] = ()
+    stream: str = "text"
+
+
+class Grid(_Segment, frozen=True, kw_only=True):
+    """Tokens in a `shape` of (rows, columns) or (frames, rows, columns), `spacing` apart on axes 0, 1 and 2."""
+
+    shape: tuple[int, ...]
+    spacing: Position = (1, 1, 1)
+    first_frame: int = 0
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+
+class Picture(Grid, frozen=True, kw_only=True):
+    """The caller's picture number `index` of `argument`, after the VAE.
+
+    `key` names its pixels, or is empty if it must not be cached. With a `size` of (height, width), it is resized
+    to that and cropped to whole tokens. Without, it is stretched to the grid.
+    """
+
+    argument: str = "image"
+    index: int = 0
+    key: bytes = b""
+    size: tuple[int, int] | None = None
+    label: str = "reference"
+
+    @property
+    def name(self) -> str:
+        """Its name among the request's encodings."""
+        return f"{self.label}{self.index}"
+
+
+class History(Grid, frozen=True, kw_only=True):
+    """Frames of the output that earlier chunks have finished."""
+
+
+class Repaint(Struct, frozen=True, kw_only=True):
+    """A target starts from `picture`, noised to the level of `first_step`.
+
+    With `masked`, whatever is black in `mask_image` is kept. With `crop_padding`, only the white part and that many
+    pixels around it are painted, at full size; `pastes` then puts the result back into the caller's picture.
+    """
+
+    picture: Picture
+    first_step: int
+    masked: bool = False
+    crop_padding: int | None = None
+    pastes: bool = False
+    has_latents: bool = False
+    """Whether the caller passed `latents`, which are then the start as they are."""
+    samples: bool = True
+    """Whether the VAE's encoding is drawn from its distribution. Otherwise it is the most likely one."""
+
+
+class Target(Grid, frozen=True, kw_only=True):
+    """The latents that are being denoised."""
+
+    repaint: Repaint | None = None
+
+
+SegmentSpec = Text | Picture | History | Target
+
+
+class Context(Struct, frozen=True):
+    """Tokens outside the row, whose K/V the cross-attention layers of `role` read from pages."""
+
+    role: str
+    segment: Text | Picture
+
+    def id(self, branch: int) -> str:
+        return f"{self.role}/{branch}"
+
+
+class Branch(Struct, frozen=True):
+    """One guidance branch: its row of `segments`, of which exactly one is the `Target`, and what they refer to.
+
+    `pooled` is encoded to one vector that modulates the whole row. A video that is made chunk by chunk has a row
+    for each of its `chunks`, and `segments` then has the whole video as its target.
+    """
+
+    prompt: Prompt | None
+    segments: tuple[SegmentSpec, ...]
+    contexts: tuple[Context, ...] = ()
+    pooled: Prompt | None = None
+    chunks: tuple[tuple[SegmentSpec, ...], ...] = ()
+
+    @property
+    def target(self) -> Target:
+        return next(segment for segment in self.segments if isinstance(segment, Target))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [segment for segment in self.segments if isinstance(segment, Picture)]
