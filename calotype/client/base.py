@@ -19,7 +19,7 @@ from calotype.client.launch import EngineProcess
 from calotype.client.progress import Progress
 from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
-from calotype.ipc.messages import Call, Submit
+from calotype.ipc.messages import Rpc, Submit
 
 Prompts = str | Sequence[str] | None
 OnPhase = Callable[[str], object]
@@ -112,4 +112,4 @@ class BaseClient:
     ) -> Future[Any]:
         if isinstance(rank, bool):
             raise ValueError(f"unique_reply_rank must be a rank, not {rank!r}")
-        return self._connection.call(Call(0, method, list(args), kwargs or {}, timeout, rank))
+        return self._connection.call(Rpc(0, method, list(args), kwargs or {}, timeout, rank))

@@ -20,8 +20,7 @@ from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError,
 from calotype.ipc import messages, process, read
 from calotype.ipc.messages import (
     Abort,
-    Call,
-    CancelCall,
+    CancelRpc,
     Control,
     Failure,
     Hello,
@@ -30,6 +29,7 @@ from calotype.ipc.messages import (
     Phase,
     Release,
     Reply,
+    Rpc,
     Shutdown,
     Submit,
     ToClient,
@@ -65,7 +65,7 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="calotype-client", daemon=True)
         self._thread.start()
 
-    def call(self, message: Submit | Call | Control, progress: Progress | None = None) -> Future[Any]:
+    def call(self, message: Submit | Rpc | Control, progress: Progress | None = None) -> Future[Any]:
         """Send a message that gets one reply. Cancelling the future withdraws it."""
         self.refuse_forks()
         if not isinstance(message, Submit):  # whose values are checked one by one
@@ -96,7 +96,7 @@ class Connection:
 
     def _withdraw(self, call_id: int) -> None:
         self._calls.pop(call_id, None)
-        self._post(CancelCall(call_id))
+        self._post(CancelRpc(call_id))
 
     def abort(self, progress: Progress) -> None:
         """Takes no lock, so a finalizer may call it."""

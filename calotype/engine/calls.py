@@ -11,12 +11,12 @@ from typing import Any
 
 from calotype.engine.executor import Executor
 from calotype.engine.replica import Health, Replica
-from calotype.ipc.messages import Call, Reply
+from calotype.ipc.messages import Reply, Rpc
 
 
 @dataclass
 class _PendingCall:
-    message: Call
+    message: Rpc
     future: Future[list[Any]]
     replicas: Sequence[Replica]
     awaited: set[int] = field(default_factory=set)
@@ -36,7 +36,7 @@ class CallQueue:
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, message: Call, future: Future[list[Any]], replicas: Sequence[Replica]) -> None:
+    def add(self, message: Rpc, future: Future[list[Any]], replicas: Sequence[Replica]) -> None:
         message.call_id = next(self._ids)
         self._waiting.append(_PendingCall(message, future, replicas))
 

@@ -10,7 +10,7 @@ from calotype.engine.loop import BusyLoop
 from calotype.engine.replica import Health
 from calotype.engine.stats import Stats
 from calotype.errors import CalotypeError
-from calotype.ipc.messages import Call
+from calotype.ipc.messages import Rpc
 
 
 def stats(loop: BusyLoop, future: Future[dict[str, Any]]) -> None:
@@ -41,14 +41,14 @@ def stats(loop: BusyLoop, future: Future[dict[str, Any]]) -> None:
         future.set_result(now | setup | loop.desk.stats.as_dict())
 
 
-def call(loop: BusyLoop, message: Call, future: Future[list[Any]]) -> None:
+def call(loop: BusyLoop, message: Rpc, future: Future[list[Any]]) -> None:
     loop.calls.add(message, future, loop.replicas)
 
 
 def latents(loop: BusyLoop, request_id: str, future: Future[list[Any]]) -> None:
     ticket = loop.tickets.get(request_id)
     holders = [] if ticket is None or ticket.replica is None else [loop.replicas[ticket.replica]]
-    loop.calls.add(Call(0, "_latents", [request_id]), future, holders)
+    loop.calls.add(Rpc(0, "_latents", [request_id]), future, holders)
 
 
 def forget_history(loop: BusyLoop, future: Future[list[Any]]) -> None:
@@ -57,7 +57,7 @@ def forget_history(loop: BusyLoop, future: Future[list[Any]]) -> None:
     for replica in loop.replicas:
         replica.scheduler.prefix_hit_tokens = replica.scheduler.preemptions = replica.scheduler.loads.pages_received = 0
     _forget_pages(loop)
-    call(loop, Call(0, "_clear_caches"), future)
+    call(loop, Rpc(0, "_clear_caches"), future)
 
 
 def sleep(loop: BusyLoop, future: Future[list[Any]]) -> None:
@@ -68,7 +68,7 @@ def sleep(loop: BusyLoop, future: Future[list[Any]]) -> None:
     loop.desk.asleep = True
     loop.desk.sleeps += 1
     _forget_pages(loop)
-    call(loop, Call(0, "_sleep"), future)
+    call(loop, Rpc(0, "_sleep"), future)
 
 
 def wake_up(loop: BusyLoop, future: Future[list[Any]]) -> None:
@@ -81,7 +81,7 @@ def wake_up(loop: BusyLoop, future: Future[list[Any]]) -> None:
             loop.desk.asleep = False
 
     future.add_done_callback(resume)
-    call(loop, Call(0, "_wake_up"), future)
+    call(loop, Rpc(0, "_wake_up"), future)
 
 
 def _forget_pages(loop: BusyLoop) -> None:

@@ -11,7 +11,7 @@ from calotype.engine.replica import Health, Replica
 from calotype.engine.stats import Stats
 from calotype.engine.ticket import Ticket
 from calotype.errors import GenerationError, InvalidRequestError
-from calotype.ipc.messages import Decoded, Progress, StepDone
+from calotype.ipc.messages import DecodeDone, StepDone, StepProgress
 from calotype.outputs import DiffusionOutput
 from calotype.scheduler import DiffusionRequestStatus as Status
 
@@ -90,13 +90,13 @@ class Desk:
         self._answer(replica, scheduler.update_from_output(output, done.output, done.loads))
         scheduler.release_pages(done.decoding)
 
-    def account_progress(self, replica: Replica, progress: Progress) -> None:
+    def account_progress(self, replica: Replica, progress: StepProgress) -> None:
         if self._is_live(replica, progress.request_id):
             ticket = self.tickets[progress.request_id]
             ticket.total_steps = progress.output.total_steps or ticket.total_steps
             ticket.report(progress.output.step, progress.output)
 
-    def account_decode(self, replica: Replica, decoded: Decoded) -> None:
+    def account_decode(self, replica: Replica, decoded: DecodeDone) -> None:
         replica.decoding = dict.fromkeys(replica.decoding, time.monotonic())  # the others were waiting for this one
         if replica.scheduler.update_from_decode(decoded.step_id, decoded.output):
             self.tickets[decoded.output.request_id].result = decoded.output.result

@@ -30,7 +30,7 @@ from calotype.errors import (
 )
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd, messages, tensors
-from calotype.ipc.messages import Call
+from calotype.ipc.messages import Rpc
 from calotype.models.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.outputs import DiffusionOutput, RequestOutput
@@ -354,7 +354,7 @@ class DiffusionEngine:
         return self._call(method, args, kwargs)
 
     def _call(self, method: str, args: Iterable[Any] = (), kwargs: dict[str, Any] | None = None) -> Future[list[Any]]:
-        message = messages.round_trip(Call(0, method, list(args), kwargs or {}))
+        message = messages.round_trip(Rpc(0, method, list(args), kwargs or {}))
         return self._loop.ask(functools.partial(control.call, self._loop, message))
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:

@@ -27,16 +27,16 @@ from calotype.handle import TensorHandle
 from calotype.ipc import memfd, process
 from calotype.ipc.messages import (
     Broken,
-    Decoded,
+    DecodeDone,
     FromWorker,
     Hello,
     Loaded,
     Phase,
     PoolReady,
-    Progress,
     Release,
     Reply,
     StepDone,
+    StepProgress,
     outputs_in,
 )
 from calotype.ipc.sockets import Mailbox
@@ -176,7 +176,7 @@ class BusyLoop:
         replica = self._replica_of(worker)
         if replica.health not in (Health.STARTING, Health.READY):
             return
-        if replica.health is Health.READY and not isinstance(message, Decoded):
+        if replica.health is Health.READY and not isinstance(message, DecodeDone):
             replica.since = time.monotonic()
         try:
             self._take_handles(worker, message)
@@ -186,9 +186,9 @@ class BusyLoop:
         match message:
             case StepDone():
                 self.desk.account(replica, message)
-            case Progress():
+            case StepProgress():
                 self.desk.account_progress(replica, message)
-            case Decoded():
+            case DecodeDone():
                 self.desk.account_decode(replica, message)
             case Reply():
                 self.calls.answer(replica, worker.rank, message)

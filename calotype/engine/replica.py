@@ -8,11 +8,11 @@ import time
 from collections import deque
 from typing import Any
 
-from calotype.scheduler_output import DiffusionSchedulerOutput, validate_new_request_data_identity
 from calotype.engine.executor import Executor, WorkerProcess
 from calotype.ipc import memfd
 from calotype.ipc.messages import AllocatePool, Start, Step
 from calotype.scheduler import BaseScheduler
+from calotype.scheduler_output import DiffusionSchedulerOutput, validate_new_request_data_identity
 
 _SHORT_CYCLE_SECONDS = 0.02
 

@@ -15,7 +15,7 @@ from calotype.engine.engine import DiffusionEngine
 from calotype.errors import EngineDeadError, InvalidRequestError, QueueFullError, error_name, sendable
 from calotype.handle import TensorHandle
 from calotype.ipc import messages, process
-from calotype.ipc.messages import Abort, Call, CancelCall, Control, Failure, Message, Output, Release, Reply, Submit
+from calotype.ipc.messages import Abort, CancelRpc, Control, Failure, Message, Output, Release, Reply, Rpc, Submit
 from calotype.outputs import RequestOutput, handles_of
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 
@@ -63,10 +63,10 @@ class Session:
                 for key in keys:
                     self._held.pop(key, None)
                 self._released.set()
-            case Call(call_id) | Control(call_id) if call_id not in self._calls:
+            case Rpc(call_id) | Control(call_id) if call_id not in self._calls:
                 self._calls[call_id] = task = self._loop.create_task(self._answer(engine, message))
                 task.add_done_callback(lambda _: self._calls.pop(call_id))
-            case CancelCall(call_id) if call_id in self._calls:
+            case CancelRpc(call_id) if call_id in self._calls:
                 self._calls[call_id].cancel()
 
     def _refusal(self, engine: DiffusionEngine, request_id: str, draining: bool) -> Exception | None:
@@ -127,7 +127,7 @@ class Session:
         while self._requests or self._held or self._unsent:
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _answer(self, engine: DiffusionEngine, call: Call | Control) -> None:
+    async def _answer(self, engine: DiffusionEngine, call: Rpc | Control) -> None:
         try:
             value = await self._start(engine, call)
         except Exception as error:
@@ -139,8 +139,8 @@ class Session:
         else:
             self.send(Reply(call.call_id, value))
 
-    def _start(self, engine: DiffusionEngine, call: Call | Control) -> Awaitable[Any]:
-        if isinstance(call, Call):
+    def _start(self, engine: DiffusionEngine, call: Rpc | Control) -> Awaitable[Any]:
+        if isinstance(call, Rpc):
             return engine.async_collective_rpc(
                 call.method, call.timeout, tuple(call.args), call.kwargs, call.unique_reply_rank
             )

@@ -7,10 +7,10 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from calotype.config import DiffusionConfig
-from calotype.scheduler_output import DiffusionSchedulerOutput
 from calotype.handle import TensorHandle
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RequestOutput, RunnerOutput
 from calotype.request import Inputs
+from calotype.scheduler_output import DiffusionSchedulerOutput
 
 PROTOCOL_VERSION = 1
 
@@ -38,7 +38,7 @@ class Phase(Message):
     name: str
 
 
-class Call(Message):
+class Rpc(Message):
     """Run a worker method."""
 
     call_id: int
@@ -93,7 +93,7 @@ class Control(Message):
     argument: str | None = None
 
 
-class CancelCall(Message):
+class CancelRpc(Message):
     call_id: int
 
 
@@ -170,7 +170,7 @@ class PoolReady(Message):
 class StepDone(Message):
     """From a replica's leader. `loads` tells, for each load that has ended on all ranks, whether it worked.
 
-    `decoding` names the requests for which a `Decoded` will follow.
+    `decoding` names the requests for which a `DecodeDone` will follow.
     """
 
     step_id: int
@@ -181,14 +181,14 @@ class StepDone(Message):
     decoding: list[str] = []
 
 
-class Progress(Message):
+class StepProgress(Message):
     """A step or chunk from inside a whole-request cycle."""
 
     request_id: str
     output: DiffusionOutput
 
 
-class Decoded(Message):
+class DecodeDone(Message):
     """The result of a large decode that ran beside later steps. `step_id` is the cycle that started it."""
 
     step_id: int
@@ -204,10 +204,10 @@ class Broken(Message):
     out_of_memory: bool = False
 
 
-FromClient = Hello | Submit | Abort | Call | Control | CancelCall | Release | Shutdown
+FromClient = Hello | Submit | Abort | Rpc | Control | CancelRpc | Release | Shutdown
 ToClient = Hello | Phase | Welcome | Reply | Output | Failure
-ToWorker = Start | AllocatePool | Step | Call | Release | Shutdown
-FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | Progress | Decoded | Reply | Broken
+ToWorker = Start | AllocatePool | Step | Rpc | Release | Shutdown
+FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | StepProgress | DecodeDone | Reply | Broken
 
 M = TypeVar("M")
 
@@ -219,7 +219,7 @@ def outputs_in(message: Message) -> list[DiffusionOutput]:
     match message:
         case StepDone(output=batch):
             return [entry.result for entry in batch.runner_outputs if entry.result is not None]
-        case Decoded(output=RunnerOutput(result=DiffusionOutput() as output)) | Progress(output=output):
+        case DecodeDone(output=RunnerOutput(result=DiffusionOutput() as output)) | StepProgress(output=output):
             return [output]
     return []
 

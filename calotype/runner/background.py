@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from calotype.ipc.messages import Decoded, Message
+from calotype.ipc.messages import DecodeDone, Message
 from calotype.models.state import DiffusionRequestState
 from calotype.outputs import DiffusionOutput, RunnerOutput
 from calotype.runner import device as devices
@@ -72,4 +72,4 @@ class BackgroundDecoder:
             if not fault.out_of_memory:
                 break
             devices.release_cached_memory(self._device)
-        self._send(Decoded(step_id, RunnerOutput(state.request_id, state.step_index, True, result)))
+        self._send(DecodeDone(step_id, RunnerOutput(state.request_id, state.step_index, True, result)))

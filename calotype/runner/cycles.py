@@ -8,9 +8,8 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 
-from calotype.scheduler_output import DiffusionSchedulerOutput, NewRequestData, kv_load_id, validate_new_request_data_identity
 from calotype.ipc import cuda
-from calotype.ipc.messages import Message, PoolReady, Progress, StepDone
+from calotype.ipc.messages import Message, PoolReady, StepDone, StepProgress
 from calotype.kv import ContextAllocation, DiffusionKVMetadata, SequenceAllocation
 from calotype.models.family import NativeFamily
 from calotype.models.state import (
@@ -28,6 +27,12 @@ from calotype.runner.background import BackgroundDecoder
 from calotype.runner.faults import Fault
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.stepper import Stepper, read_inputs, to_output
+from calotype.scheduler_output import (
+    DiffusionSchedulerOutput,
+    NewRequestData,
+    kv_load_id,
+    validate_new_request_data_identity,
+)
 
 State = DiffusionRequestState
 
@@ -237,7 +242,7 @@ class CycleExecutor:
         if self._runner.grid.is_leader:  # always: it is also how the engine knows that the worker has not hung
             output = result or DiffusionOutput(finished=False)
             output.step, output.total_steps = step, total_steps
-            self._send(Progress(state.request_id, output))
+            self._send(StepProgress(state.request_id, output))
 
     def _abort(self, states: Sequence[State]) -> None:
         for state in states:

@@ -20,13 +20,13 @@ from calotype.ipc import memfd, messages
 from calotype.ipc.messages import (
     AllocatePool,
     Broken,
-    Call,
     Hello,
     Message,
     Phase,
     PoolReady,
     Release,
     Reply,
+    Rpc,
     Shutdown,
     Start,
     Step,
@@ -101,14 +101,14 @@ class Worker:
                 case Release(keys):
                     for key in keys:
                         self._exported.pop(key, None)
-                case Call() as call:
+                case Rpc() as call:
                     self._answer(runner, call)
                 case AllocatePool(num_pages):
                     self.send(PoolReady(_allocate_pool(runner, num_pages)))
                 case Shutdown():
                     return
 
-    def _answer(self, runner: DiffusionModelRunner, call: Call) -> None:
+    def _answer(self, runner: DiffusionModelRunner, call: Rpc) -> None:
         try:
             method = inspect.getattr_static(runner, call.method, None)
             if not getattr(method, "is_collective", False):

@@ -1,5 +1,9 @@
 """Who runs next and in which pages. Integers in, integers out: no torch, no I/O, no knowledge of models."""
 
+from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest
+from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamplingParamsKey
+from calotype.scheduler.scheduler import BaseScheduler, RequestScheduler, StepScheduler
+from calotype.scheduler.state import Capacity, DiffusionRequestStatus, SchedulerRequestState
 from calotype.scheduler_output import (
     CachedRequestData,
     DiffusionSchedulerOutput,
@@ -8,10 +12,6 @@ from calotype.scheduler_output import (
     NewRequestData,
     validate_new_request_data_identity,
 )
-from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest
-from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamplingParamsKey
-from calotype.scheduler.scheduler import BaseScheduler, RequestScheduler, StepScheduler
-from calotype.scheduler.state import Capacity, DiffusionRequestStatus, SchedulerRequestState
 
 __all__ = [
     "BaseScheduler",

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from calotype.scheduler_output import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, kv_load_id
 from calotype.scheduler.allocator import Allocation, PageAllocator
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, kv_load_id
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 
 from calotype.config import DiffusionConfig
-from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, KVConnectorMetadata, NewRequestData
 from calotype.outputs import BaseRunnerOutput, RunnerOutput
 from calotype.request import DiffusionRequest
 from calotype.scheduler.allocator import Allocation
@@ -14,6 +13,7 @@ from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamp
 from calotype.scheduler.ledger import RequestLedger
 from calotype.scheduler.state import DiffusionRequestStatus as Status
 from calotype.scheduler.state import SchedulerRequestState
+from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, KVConnectorMetadata, NewRequestData
 
 AGEING_RATIO = 8
 """The oldest request leads a cycle once others have computed this many times the tokens of one of its cycles."""

@@ -32,7 +32,7 @@ SAMPLES = {
         m.Hello(1),
         m.Submit(1, "id", "a fox", {"seed": 1}, {"image": [HANDLE]}, True),
         m.Abort("id"),
-        m.Call(2, "ping", [1], {"a": 2}, 1.5, 0),
+        m.Rpc(2, "ping", [1], {"a": 2}, 1.5, 0),
         m.Control(3, "stats"),
         m.Release(["key"]),
     ],
@@ -136,7 +136,7 @@ def test_an_engine_refuses_each_malformed_envelope_and_serves_on(peer):
     refuses()
     peer.greet()
     refuses()
-    assert peer.ask(m.Call(1, "ping")).value == [0]
+    assert peer.ask(m.Rpc(1, "ping")).value == [0]
 
 
 def test_an_engine_refuses_sound_messages_out_of_order(peer):
