@@ -40,7 +40,7 @@ class Driver:
 
     def replace_one(self) -> None:
         self.scheduler.finish_requests(self._batch[0], DiffusionRequestStatus.FINISHED_ABORTED)
-        for request_id in self.scheduler.take_due():
+        for request_id in self.scheduler.pop_finished():
             self.scheduler.pop_request_state(request_id)
         self._add()
 

@@ -25,15 +25,15 @@ from calotype.scheduler import (
     validate_new_request_data_identity,
 )
 from calotype.scheduler import DiffusionRequestStatus as Status
-from calotype.scheduler.loads import lend
 from calotype.scheduler.scheduler import AGEING_RATIO
 
 PAGE = 16
 BUDGET = 256
 
 
-def make_scheduler(kind=StepScheduler, pages=8, budget=BUDGET, max_pages=0, **options):
+def make_scheduler(kind=StepScheduler, pages=8, budget=BUDGET, max_pages=0, pin_on_sender=None, **options):
     scheduler = kind(DiffusionConfig("model", page_size=PAGE, **options))
+    scheduler.configure(scheduler.od_config, pin_on_sender)
     scheduler.initialize(Capacity(pages, budget, 32, ("sequence", "text"), max_pages=max_pages))
     return scheduler
 
@@ -68,9 +68,9 @@ def answer(scheduler, output, loads=None):
     return scheduler.update_from_output(output, BatchRunnerOutput.from_list(entries), loads)
 
 
-def run(scheduler, cycles):
+def run(scheduler, steps):
     batches = []
-    for _ in range(cycles):
+    for _ in range(steps):
         output = scheduler.schedule()
         batches.append("".join(output.scheduled_request_ids))
         answer(scheduler, output)
@@ -117,13 +117,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.add_request(request, needs_room=needs_room)
         if needs_room:
             self.short_of_memory.add(request.request_id)
-        self.end(self.scheduler.take_due())
+        self.end(self.scheduler.pop_finished())
 
     @rule(burst=st.integers(5, 30))
     def flood_with_urgent_short_requests(self, burst):
         for _ in range(burst):
             self.arrive(1, 100, [()], None, 1, 2)
-            self.cycle()
+            self.run_one_step()
 
     @precondition(lambda self: self.live())
     @rule(data=st.data())
@@ -132,7 +132,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not self.scheduler.get_request_state(name).is_finished():
             self.aborted.add(name)
         self.scheduler.finish_requests(name, Status.FINISHED_ABORTED)
-        self.end(self.scheduler.take_due())
+        self.end(self.scheduler.pop_finished())
 
     @precondition(lambda self: self.live())
     @rule(data=st.data())
@@ -196,14 +196,14 @@ class SchedulerMachine(RuleBasedStateMachine):
     def install(self, name, metadata, fails):
         assert name not in self.installed
         read_by_others = {(group, page) for pages in self.installed.values() for group, page, _ in pages or ()}
-        extents = [(s, self.sequences[name][s.sequence_id].block_hashes, s.block_ids[0]) for s in metadata.sequences]
-        extents += [(c, self.sequences[name][0].contexts[0].block_hashes, c.block_ids[1]) for c in metadata.contexts]
+        ranges = [(s, self.sequences[name][s.sequence_id].block_hashes, s.block_ids[0]) for s in metadata.sequences]
+        ranges += [(c, self.sequences[name][0].contexts[0].block_hashes, c.block_ids[1]) for c in metadata.contexts]
         self.installed[name], written = [], set()
-        for extent, hashes, pages in extents:
+        for stored, hashes, pages in ranges:
             for index, (page, key) in enumerate(zip(pages, hashes, strict=True)):
-                place = (extent.guidance_group, page)
+                place = (stored.guidance_group, page)
                 assert page < self.pool_pages
-                if index * PAGE >= extent.cached_prefix_len:
+                if index * PAGE >= stored.cached_prefix_len:
                     assert place not in read_by_others | written, "a page is written while another row has it"
                     written.add(place)
                     self.content[place] = "garbage" if fails else key
@@ -222,7 +222,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def live(self):
         return [name for name in self.requests if not self.endings[name]]
 
-    def cycle(self):
+    def run_one_step(self):
         while self.in_flight:
             self.work(fails=False)
         self.dispatch()
@@ -231,14 +231,14 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def pages_are_conserved(self):
         states = [self.scheduler.get_request_state(name) for name in self.live()]
-        extents = [extent for state in states if state.allocation for extent in state.allocation.extents]
+        ranges = [stored for state in states if state.allocation for stored in state.allocation.ranges]
         for group, pool in enumerate(self.scheduler.allocator.pools):
-            held = {page for extent in extents if extent.group == group for page in extent.pages}
+            held = {page for stored in ranges if stored.group == group for page in stored.pages}
             assert len(held) + pool.num_available == pool.num_pages
 
     def teardown(self):
         for _ in range(sum(self.requests[name].total_steps for name in self.live()) + 1):
-            self.cycle()
+            self.run_one_step()
         assert all(self.endings[name] == 1 for name in self.requests)
         assert (self.scheduler.allocator.num_held, self.installed) == (0, {})
         assert (self.scheduler.num_running, self.scheduler.num_waiting, self.scheduler.backlog) == (0, 0, 0)
@@ -327,7 +327,7 @@ def test_ids_and_step_counts_are_checked():
 
 def test_too_long_a_request_fails_with_its_figures():
     scheduler = queued(make_request("a", tokens=101), max_model_len=100)
-    assert scheduler.take_due() == {"a"}
+    assert scheduler.pop_finished() == {"a"}
     assert scheduler.get_request_state("a").error == "the request is 101 tokens long and max_model_len is 100"
     output = scheduler.schedule()
     assert (output.is_empty, output.finished_req_ids) == (True, {"a"})
@@ -439,8 +439,7 @@ def test_output_envelopes():
 def lender_and_borrower():
     lender = queued(make_request("source", 1, prefixes=[[(b"p", 40)]]))
     run(lender, 1)
-    borrower = make_scheduler(max_num_seqs=1)
-    borrower.loads.lender = lambda sender, hashes: lend(lender.allocator, hashes)
+    borrower = make_scheduler(max_num_seqs=1, pin_on_sender=lambda sender, hashes: lender.allocator.pin(hashes))
     request = make_request("a", 3, prefixes=[[(b"p", 40)]])
     request.kv_sender_info = {"replica": 0}
     return lender, borrower, request
@@ -528,7 +527,7 @@ def test_a_load_pins_the_sender_until_it_ends(lender_and_borrower):
 
 def test_a_sender_with_nothing_to_lend_is_not_opened(lender_and_borrower):
     lender, borrower, request = lender_and_borrower
-    lender.allocator.forget_content()
+    lender.allocator.reset_prefix_cache()
     borrower.add_request(make_request("running", 1))
     borrower.add_request(request)
     output = borrower.schedule()
@@ -548,7 +547,7 @@ def test_a_request_aborted_during_its_prefetch_drains(lender_and_borrower):
     answer(borrower, output)
 
     borrower.finish_requests("a", Status.FINISHED_ABORTED)
-    assert borrower.take_due() == {"a"}
+    assert borrower.pop_finished() == {"a"}
     borrower.pop_request_state("a")
     assert (borrower.allocator.num_held, lender.allocator.num_held) == (3, 3)
     with pytest.raises(ValueError, match="in use"):

@@ -1,9 +1,10 @@
 """The library that programs use. It loads torch only if they pass or ask for torch tensors."""
 
 from calotype.client.async_client import AsyncClient
-from calotype.client.base import ModelInfo
 from calotype.client.client import Client
-from calotype.client.job import AsyncJob, Event, Job
+from calotype.client.job import AsyncJob, Job
+from calotype.client.progress import Event
 from calotype.client.result import Result
+from calotype.ipc.messages import ModelInfo
 
 __all__ = ["AsyncClient", "AsyncJob", "Client", "Event", "Job", "ModelInfo", "Result"]

@@ -15,7 +15,7 @@ from calotype.config import unknown_name
 from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
 from calotype.ipc import export
-from calotype.ipc.messages import Welcome
+from calotype.ipc.messages import ModelInfo
 from calotype.request import Inputs
 
 _USE_EVENTS = "use submit() and iterate over the job's events"
@@ -31,34 +31,42 @@ _LORA_SCALE_CARRIERS = ("attention_kwargs", "joint_attention_kwargs", "cross_att
 _LISTS_OF_NUMBERS = ("sigmas", "timesteps", "chunk_partition")
 
 
-def split_arguments(arguments: Mapping[str, Any], engine: Welcome) -> tuple[dict[str, Any], Inputs]:
+def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict[str, Any], Inputs]:
     plain: dict[str, Any] = {}
     inputs: Inputs = {}
     for name, value in arguments.items():
-        if name in _REFUSED:
-            raise InvalidRequestError(f"{name} is not supported: {_REFUSED[name]}")
-        if name not in engine.arguments:
-            if name in _LORA_SCALE_CARRIERS:
-                raise InvalidRequestError(f"{name} is not supported: to scale an adapter, pass lora=(path, scale)")
-            raise unknown_name("argument", name, engine.arguments)
+        _check_name(name, info)
         many = isinstance(value, list | tuple)
-        items = list(value) if many else [value]
-        if value is None or not items:
-            plain[name] = None if value is None or _names_pictures(name) else []
-        elif any(_is_bulky(name, item) for item in items):
-            if len(items) > (limit := max(engine.config.max_references, engine.config.max_frames * (name == "video"))):
-                raise InvalidRequestError(f"{name} has {len(items)} items and max_references is {limit}")
-            labels = [f"{name}[{index}]" for index in range(len(items))] if many else [name]
-            handles = [_export(name, label, item, engine) for label, item in zip(labels, items, strict=True)]
-            inputs[name] = handles if many else handles[0]
+        if value is None or (many and not value and _names_pictures(name)):
+            plain[name] = None
+        elif many and any(_is_bulky(name, item) for item in value):
+            limit = info.config.max_references
+            if name == "video":
+                limit = max(limit, info.config.max_frames)
+            if len(value) > limit:
+                raise InvalidRequestError(f"{name} has {len(value)} items and max_references is {limit}")
+            inputs[name] = [_export(name, f"{name}[{index}]", item, info) for index, item in enumerate(value)]
+        elif _is_bulky(name, value):
+            inputs[name] = _export(name, name, value, info)
+        elif name == "lora":
+            plain[name] = to_plain(name, _absolute_paths(value))
         else:
-            plain[name] = to_plain(name, _absolute_paths(value) if name == "lora" else value)
+            plain[name] = to_plain(name, value)
     if plain.get("output_device") == "cuda":
         import torch
 
         if not torch.cuda.is_available():
             raise InvalidRequestError("output_device='cuda' needs a GPU that this process can use")
     return plain, inputs
+
+
+def _check_name(name: str, info: ModelInfo) -> None:
+    if name in _REFUSED:
+        raise InvalidRequestError(f"{name} is not supported: {_REFUSED[name]}")
+    if name not in info.arguments:
+        if name in _LORA_SCALE_CARRIERS:
+            raise InvalidRequestError(f"{name} is not supported: to scale an adapter, pass lora=(path, scale)")
+        raise unknown_name("argument", name, info.arguments)
 
 
 def to_plain(name: str, value: Any, depth: int = 0) -> Any:
@@ -100,13 +108,15 @@ def _is_bulky(name: str, value: Any) -> bool:
     return _names_pictures(name) or isinstance(value, Image.Image) or (is_array and name not in _LISTS_OF_NUMBERS)
 
 
-def _export(name: str, label: str, value: Any, engine: Welcome) -> TensorHandle:
+def _export(name: str, label: str, value: Any, info: ModelInfo) -> TensorHandle:
     if isinstance(value, Image.Image) or (_names_pictures(name) and not _is_tensor(value)):
-        return export(load_picture(value, label, engine.config.max_input_pixels))
+        return export(load_picture(value, label, info.config.max_input_pixels))
     if not isinstance(value, np.ndarray) and not _is_tensor(value):
         raise InvalidRequestError(f"{label} must be a tensor or an array, not {type(value).__name__}")
     try:
-        return export(value.cpu() if _is_tensor(value) and name.endswith("_mask") else value)  # intake reads masks
+        if _is_tensor(value) and name.endswith("_mask"):  # intake reads masks, and cannot read GPU memory
+            value = value.cpu()
+        return export(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidRequestError(f"{label} cannot be sent: {error}") from error
 
@@ -115,4 +125,6 @@ def _absolute_paths(value: Any) -> Any:
     """The engine may have another working directory."""
     if isinstance(value, list | tuple):
         return [_absolute_paths(item) for item in value]
-    return os.path.abspath(value) if isinstance(value, str | os.PathLike) and os.path.exists(value) else value
+    if isinstance(value, str | os.PathLike) and os.path.exists(value):
+        return os.path.abspath(value)
+    return value

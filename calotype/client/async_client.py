@@ -7,10 +7,9 @@ import os
 from collections.abc import Generator, Sequence
 from typing import Any, Self, overload
 
-from calotype.client.base import BaseClient, OnPhase, Prompts, naming_prompt
+from calotype.client.base import BaseClient, OnPhase, Prompts, aborting_on_error, naming_prompt
 from calotype.client.job import AsyncJob
 from calotype.client.result import Result
-from calotype.ipc.messages import Control
 
 
 class AsyncClient(BaseClient):
@@ -37,29 +36,22 @@ class AsyncClient(BaseClient):
 
     async def generate(self, prompt: Prompts = None, **arguments: Any) -> Result | list[Result]:
         many = isinstance(prompt, list | tuple)
-        jobs = await self._start(list(prompt or ()) if many else [prompt], arguments, events=False)
-        try:
+        jobs = await self._start(prompt if many else [prompt], arguments, events=False)
+        with aborting_on_error(jobs):
             results = [await job.result() for job in jobs]
-        finally:
-            for job in jobs:
-                job.abort()
         return results if many else results[0]
 
     async def submit(self, prompt: str | None = None, **arguments: Any) -> AsyncJob:
         return (await self._start([prompt], arguments, events=True))[0]
 
-    async def _start(self, prompts: list[Any], arguments: dict[str, Any], *, events: bool) -> list[AsyncJob]:
+    async def _start(self, prompts: Any, arguments: dict[str, Any], *, events: bool) -> list[AsyncJob]:
         await self
         submits = await asyncio.to_thread(self._prepare, prompts, arguments, events=events)  # it decodes pictures
         jobs: list[AsyncJob] = []
-        try:
+        with aborting_on_error(jobs):
             for index, accepted in enumerate([self._send(submit, AsyncJob, jobs) for submit in submits]):
                 with naming_prompt(index, len(submits)):
                     await asyncio.wrap_future(accepted)
-        except BaseException:
-            for job in jobs:
-                job.abort()
-            raise
         return jobs
 
     async def collective_rpc(
@@ -74,26 +66,26 @@ class AsyncClient(BaseClient):
         return await asyncio.wrap_future(self._rpc(method, timeout, args, kwargs, unique_reply_rank))
 
     async def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
-        await self._control(Control(0, "start_profile" if is_start else "stop_profile", profile_prefix))
+        await self._control("start_profile" if is_start else "stop_profile", profile_prefix)
 
     async def stats(self) -> dict[str, Any]:
-        return await self._control(Control(0, "stats"))
+        return await self._control("stats")
 
     async def sleep(self) -> None:
-        await self._control(Control(0, "sleep"))
+        await self._control("sleep")
 
     async def wake_up(self) -> None:
-        await self._control(Control(0, "wake_up"))
+        await self._control("wake_up")
 
     async def drain(self) -> None:
-        await self._control(Control(0, "drain"))
+        await self._control("drain")
 
     async def wait_closed(self) -> str:
         return await asyncio.wrap_future(self._connection.ended)
 
-    async def _control(self, message: Control) -> Any:
+    async def _control(self, action: str, argument: str | None = None) -> Any:
         await self
-        return await asyncio.wrap_future(self._connection.call(message))
+        return await asyncio.wrap_future(self._connection.control(action, argument))
 
     async def close(self) -> None:
         self._connection.close(wait=False)

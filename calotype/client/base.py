@@ -9,7 +9,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from calotype.client.arguments import split_arguments, to_plain
@@ -19,23 +18,11 @@ from calotype.client.launch import EngineProcess
 from calotype.client.progress import Progress
 from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
-from calotype.ipc.messages import Rpc, Submit
+from calotype.ipc.messages import ModelInfo, Rpc, Submit
 
 Prompts = str | Sequence[str] | None
 OnPhase = Callable[[str], object]
 J = TypeVar("J", bound=BaseJob)
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """The loaded model: its diffusers pipeline, what it makes, the arguments it takes, and the engine's options."""
-
-    pipeline: str
-    output_kind: str
-    arguments: tuple[str, ...]
-    known_words: tuple[str, ...]
-    config: DiffusionConfig
-    default_steps: int | None
 
 
 @contextlib.contextmanager
@@ -47,6 +34,17 @@ def naming_prompt(index: int, count: int) -> Iterator[None]:
         if count == 1:
             raise
         raise InvalidRequestError(f"the request for prompt[{index}]: {error}") from None
+
+
+@contextlib.contextmanager
+def aborting_on_error(jobs: Sequence[BaseJob]) -> Iterator[None]:
+    """A call that fails or is interrupted leaves none of its jobs running."""
+    try:
+        yield
+    except BaseException:
+        for job in jobs:
+            job.abort()
+        raise
 
 
 class BaseClient:
@@ -79,16 +77,14 @@ class BaseClient:
 
     @property
     def info(self) -> ModelInfo:
-        welcome = self._connection.ready.result()
-        names, words = tuple(welcome.arguments), tuple(welcome.known_words)
-        return ModelInfo(welcome.pipeline, welcome.output_kind, names, words, welcome.config, welcome.default_steps)
+        return self._connection.ready.result()
 
     def _prepare(self, prompts: Sequence[Any], arguments: dict[str, Any], *, events: bool) -> list[Submit]:
         """One message per prompt. With several, `negative_prompt` may be a list of as many."""
-        plain, inputs = split_arguments(arguments, self._connection.ready.result())
+        plain, inputs = split_arguments(arguments, self.info)
         if not events and plain.get("preview_every") is not None:
             raise InvalidRequestError("preview_every needs submit(), whose job has events")
-        if len(prompts) > (limit := self._connection.ready.result().config.max_queue_size):
+        if len(prompts) > (limit := self.info.config.max_queue_size):
             raise InvalidRequestError(f"prompt lists {len(prompts)} prompts and max_queue_size is {limit}")
         negatives = plain.get("negative_prompt")
         if isinstance(negatives, list) and len(negatives) != len(prompts):
@@ -97,13 +93,14 @@ class BaseClient:
         for index, prompt in enumerate(prompts):
             if not isinstance(prompt, str | None):
                 raise InvalidRequestError(f"prompt must be a string, not {type(prompt).__name__}")
-            own = plain | {"negative_prompt": negatives[index]} if isinstance(negatives, list) else plain
-            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), own, inputs, events))
+            if isinstance(negatives, list):
+                plain = plain | {"negative_prompt": negatives[index]}
+            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), plain, inputs, events))
         return submits
 
     def _send(self, submit: Submit, job_class: type[J], jobs: list[J]) -> Future[None]:
         """The job joins `jobs` before its request leaves, so that no Ctrl-C can leave a request without one."""
-        progress = Progress(submit.request_id, submit.prompt, submit.inputs, keep_events=submit.emit_progress)
+        progress = Progress(submit)
         jobs.append(job_class(self, self._connection, progress))
         return self._connection.call(submit, progress)
 

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self, overload
 
-from calotype.client.base import BaseClient, OnPhase, Prompts, naming_prompt
+from calotype.client.base import BaseClient, OnPhase, Prompts, aborting_on_error, naming_prompt
 from calotype.client.job import Job
 from calotype.client.result import Result
-from calotype.ipc.messages import Control
 
 
 class Client(BaseClient):
@@ -49,29 +48,22 @@ class Client(BaseClient):
         A list of prompts is submitted together and gives a list of results.
         """
         many = isinstance(prompt, list | tuple)
-        jobs = self._start(list(prompt or ()) if many else [prompt], arguments, events=False)
-        try:
+        jobs = self._start(prompt if many else [prompt], arguments, events=False)
+        with aborting_on_error(jobs):
             results = [job.result() for job in jobs]
-        finally:
-            for job in jobs:
-                job.abort()
         return results if many else results[0]
 
     def submit(self, prompt: str | None = None, **arguments: Any) -> Job:
         """Like `generate`, but returns as soon as the request is checked and queued."""
         return self._start([prompt], arguments, events=True)[0]
 
-    def _start(self, prompts: list[Any], arguments: dict[str, Any], *, events: bool) -> list[Job]:
+    def _start(self, prompts: Any, arguments: dict[str, Any], *, events: bool) -> list[Job]:
         submits = self._prepare(prompts, arguments, events=events)
         jobs: list[Job] = []
-        try:
+        with aborting_on_error(jobs):
             for index, accepted in enumerate([self._send(submit, Job, jobs) for submit in submits]):
                 with naming_prompt(index, len(submits)):
                     accepted.result()
-        except BaseException:
-            for job in jobs:
-                job.abort()
-            raise
         return jobs
 
     def collective_rpc(
@@ -87,21 +79,21 @@ class Client(BaseClient):
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         """Start or stop recording a trace on every worker."""
-        _wait(self._connection.call(Control(0, "start_profile" if is_start else "stop_profile", profile_prefix)))
+        _wait(self._connection.control("start_profile" if is_start else "stop_profile", profile_prefix))
 
     def stats(self) -> dict[str, Any]:
-        return _wait(self._connection.call(Control(0, "stats")))
+        return _wait(self._connection.control("stats"))
 
     def sleep(self) -> None:
         """Free the GPUs' memory until `wake_up`. Refused while requests are running."""
-        _wait(self._connection.call(Control(0, "sleep")))
+        _wait(self._connection.control("sleep"))
 
     def wake_up(self) -> None:
-        _wait(self._connection.call(Control(0, "wake_up")))
+        _wait(self._connection.control("wake_up"))
 
     def drain(self) -> None:
         """Refuse all new requests for good, and wait for the running ones. Only for the client that started it."""
-        _wait(self._connection.call(Control(0, "drain")))
+        _wait(self._connection.control("drain"))
 
     def wait_closed(self) -> str:
         """Wait until this client is closed or its engine has gone. Returns the cause."""

@@ -28,12 +28,18 @@ def output_paths(path: Path, kind: str, count: int) -> list[Path]:
     """Where `count` outputs that are saved as `path` go."""
     if path.suffix.lower() not in SUFFIXES[kind]:
         raise InvalidRequestError(f"cannot save {kind} as {path.name!r}; end the name in {', '.join(SUFFIXES[kind])}")
-    return [path] if count == 1 else [path.with_stem(f"{path.stem}-{index}") for index in range(count)]
+    if count == 1:
+        return [path]
+    return [path.with_stem(f"{path.stem}-{index}") for index in range(count)]
 
 
 def encode_picture(picture: Image.Image, suffix: str, prompt: str | None, settings: Mapping[str, Any]) -> bytes:
     format_ = Image.registered_extensions()[suffix.lower()]
-    options: dict[str, Any] = {"quality": 95} if format_ in ("JPEG", "WEBP") else {}
+    options: dict[str, Any] = {}
+    if format_ in ("JPEG", "BMP"):
+        picture = over_white(picture)
+    if format_ in ("JPEG", "WEBP"):
+        options["quality"] = 95
     if format_ == "PNG":
         options["pnginfo"] = info = PngImagePlugin.PngInfo()
         info.add_text("Software", f"Calotype {__version__}")
@@ -41,7 +47,7 @@ def encode_picture(picture: Image.Image, suffix: str, prompt: str | None, settin
         info.add_text("seed", str(settings["seed"]))
         info.add_text("settings", json.dumps(settings, ensure_ascii=False))
     content = io.BytesIO()
-    (over_white(picture) if format_ in ("JPEG", "BMP") else picture).save(content, format_, **options)
+    picture.save(content, format_, **options)
     return content.getvalue()
 
 

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import weakref
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from calotype.client.connection import Connection
 from calotype.client.progress import Event, Progress
 from calotype.client.result import Result
-from calotype.ipc.messages import Control
-
-__all__ = ["AsyncJob", "Event", "Job"]
 
 
 class BaseJob:
-    """A job that nobody holds any more is aborted. Leaving its events early is not that: it runs on."""
+    """A job that nobody holds any more is aborted. One whose events are only left unread runs on."""
 
     def __init__(self, client: object, connection: Connection, progress: Progress) -> None:
         self._client = client  # which would close if it were collected
-        self._connection, self._progress = connection, progress
+        self._connection = connection
+        self._progress = progress
+        self._events = progress.events
         weakref.finalize(self, connection.abort, progress).atexit = False
 
     @property
@@ -30,75 +29,62 @@ class BaseJob:
         return self._progress.request_id
 
     def done(self) -> bool:
-        if not self._progress.ended:
-            self._connection.refuse_forks()
-        return self._progress.ended
-
-    def _has_news(self) -> bool:
-        return self.done() or self._progress.has_events()
+        self._refuse_forks()
+        return self._events.closed
 
     def abort(self) -> None:
         """Returns at once. `result` then raises `DiffusionRequestAbortedError`, unless the job had finished."""
         self._connection.abort(self._progress)
 
-    def _ask_for_latents(self) -> Future[Any]:
-        return self._connection.call(Control(0, "latents", self.id))
+    def _refuse_forks(self) -> None:
+        """A forked child may read a job that had ended, but would wait for ever for any other."""
+        if not self._events.closed:
+            self._connection.refuse_forks()
 
-    def _timed_out(self, timeout: float | None) -> TimeoutError:
-        return TimeoutError(f"job {self.id} has not finished within {timeout} s; it is still running")
+    def _result_after(self, timeout: float | None) -> Result:
+        if not self.done():
+            raise TimeoutError(f"job {self.id} has not finished within {timeout} s; it is still running")
+        return self._progress.result
 
 
 class Job(BaseJob):
     def __iter__(self) -> Iterator[Event]:
         """The events not yet read, until the job ends. If it failed, `result` says why."""
-        while True:
-            self._progress.wait(self._has_news)
-            if event := self._progress.next_event():
-                yield event
-            elif self.done():
-                return
+        self._refuse_forks()
+        while event := self._events.get():
+            yield event
+            self._refuse_forks()
 
     def result(self, timeout: float | None = None) -> Result:
-        if not self._progress.wait(self.done, timeout):
-            raise self._timed_out(timeout)
-        return self._progress.result()
+        if not self.done():
+            self._events.wait_closed(timeout)
+        return self._result_after(timeout)
 
     def latents(self) -> Any:
         """The current latents as a torch tensor, or None if the job is not being denoised step by step."""
-        return self._ask_for_latents().result()
+        return self._connection.control("latents", self.id).result()
 
 
 class AsyncJob(BaseJob):
     """`Job` for an event loop. Cancelling a task that waits on it aborts it."""
 
     async def __aiter__(self) -> AsyncIterator[Event]:
-        while True:
-            await self._wait(self._has_news)
-            if event := self._progress.next_event():
-                yield event
-            elif self.done():
-                return
+        while event := await self._wait(self._events.get_async):
+            yield event
 
     async def result(self, timeout: float | None = None) -> Result:
-        if not self.done():
-            waiting = asyncio.ensure_future(self._progress.wait_async(self.done))
-            try:
-                await asyncio.wait([waiting], timeout=timeout)
-            except asyncio.CancelledError:
-                self.abort()
-                raise
-            finally:
-                waiting.cancel()
-        if not self.done():
-            raise self._timed_out(timeout)
-        return self._progress.result()
+        with contextlib.suppress(TimeoutError):
+            await self._wait(self._events.wait_closed_async, timeout)
+        return self._result_after(timeout)
 
     async def latents(self) -> Any:
-        return await asyncio.wrap_future(self._ask_for_latents())
+        return await asyncio.wrap_future(self._connection.control("latents", self.id))
 
-    async def _wait(self, condition: Any) -> None:
+    async def _wait(self, wait: Callable[[], Awaitable[Any]], timeout: float | None = None) -> Any:
+        self._refuse_forks()
         try:
-            await self._progress.wait_async(condition)
+            async with asyncio.timeout(timeout):
+                return await wait()
         except asyncio.CancelledError:
             self.abort()
             raise

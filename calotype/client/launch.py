@@ -44,9 +44,9 @@ class EngineProcess:
             self._folder.close()
             raise
 
-    def reap(self, *, asked: bool) -> None:
-        """Wait for the process if it was `asked` to leave, then kill whatever is left of its group."""
-        process.stop([self.process], _PATIENCE_SECONDS if asked else 0)
+    def reap(self) -> None:
+        """Wait for the process to leave, then kill whatever is left of its group."""
+        process.stop([self.process], _PATIENCE_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             for _ in range(100):
                 os.killpg(self.process.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Pictures as people have them, turned into their upright 8-bit RGB or RGBA twins."""
+"""Pictures as people have them, turned into upright 8-bit RGB or RGBA ones."""
 
 from __future__ import annotations
 
@@ -17,26 +17,32 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PP
 
 def load_picture(source: Any, argument: str, max_pixels: int) -> Image.Image:
     """`source` is a path, a file's bytes, an open binary file, a PIL picture or an array of pixels."""
-    is_path = isinstance(source, str | os.PathLike)
-    path = source if is_path else source.filename if isinstance(source, ImageFile.ImageFile) else None
+    path: Any = None
+    if isinstance(source, str | os.PathLike):
+        path = source
+    elif isinstance(source, ImageFile.ImageFile):
+        path = source.filename
     name = f"{argument} {os.fspath(path)[:200]!r}" if path else argument
     try:
         if isinstance(source, np.ndarray):
-            _check_size(name, *reversed((*source.shape, 1, 1)[:2]), max_pixels=max_pixels)
+            height, width = (*source.shape, 1, 1)[:2]  # too few axes are refused below
+            _check_size(name, (width, height), max_pixels)
             return _ordinary(_from_array(source, name))
         if isinstance(source, Image.Image):
-            _check_size(name, *source.size, max_pixels=max_pixels)
+            _check_size(name, source.size, max_pixels)
             return _ordinary(source)
         if isinstance(source, bytes | bytearray | memoryview):
             source = io.BytesIO(source)
-        elif not is_path and not isinstance(source, io.IOBase):
+        elif isinstance(source, str | os.PathLike):
+            source = os.path.expanduser(source)
+        elif not isinstance(source, io.IOBase):
             raise InvalidRequestError(
                 f"{name} must be a path, bytes, a PIL picture or an array, not {type(source).__name__}"
             )
         Image.init()
         formats = [format_ for format_ in _FORMATS if format_ in Image.OPEN]
-        with Image.open(os.path.expanduser(source) if is_path else source, formats=formats) as picture:
-            _check_size(name, *picture.size, max_pixels=max_pixels)
+        with Image.open(source, formats=formats) as picture:
+            _check_size(name, picture.size, max_pixels)
             return _ordinary(picture)
     except InvalidRequestError:
         raise
@@ -49,7 +55,8 @@ def load_picture(source: Any, argument: str, max_pixels: int) -> Image.Image:
         raise InvalidRequestError(f"cannot read {name}: {error}") from error
 
 
-def _check_size(name: str, width: int, height: int, *, max_pixels: int) -> None:
+def _check_size(name: str, size: tuple[int, int], max_pixels: int) -> None:
+    width, height = size
     if not 0 < width * height <= max_pixels:
         raise InvalidRequestError(f"{name} is {width}x{height}; it must have 1 to max_input_pixels={max_pixels} pixels")
 
@@ -58,7 +65,9 @@ def _ordinary(picture: Image.Image) -> Image.Image:
     upright = ImageOps.exif_transpose(picture)  # a loaded copy of the current frame
     if upright.mode.startswith("I") or upright.mode == "F":  # Pillow would clip these at 255 rather than scale them
         values = np.asarray(upright)
-        upright = _from_array(values if upright.mode == "F" else values.clip(0, 65535).astype(np.uint16), "the picture")
+        if upright.mode != "F":
+            values = values.clip(0, 65535).astype(np.uint16)
+        upright = _from_array(values, "the picture")
     return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
 
 
@@ -69,8 +78,14 @@ def _from_array(pixels: np.ndarray, name: str) -> Image.Image:
         raise InvalidRequestError(
             f"{name} must be shaped (height, width) or (height, width, 1 to 4), not {pixels.shape}"
         )
-    kind, width = pixels.dtype.kind, pixels.dtype.itemsize
-    white = 1 if kind in "fb" else 65535 if (kind, width) == ("u", 2) else 255
+    kind = pixels.dtype.kind
+    white = 255
+    if kind in "fb":  # floats and booleans
+        white = 1
+    elif kind == "u" and pixels.itemsize == 2:
+        white = 65535
     if kind not in "fbui" or not (pixels.min() >= 0 and pixels.max() <= white):
         raise InvalidRequestError(f"{name} is an array of {pixels.dtype}, so its values must lie from 0 to {white}")
-    return Image.fromarray((pixels if white == 255 else np.rint(pixels * np.float64(255 / white))).astype(np.uint8))
+    if white != 255:
+        pixels = np.rint(pixels * np.float64(255 / white))
+    return Image.fromarray(pixels.astype(np.uint8))

@@ -1,13 +1,6 @@
-"""What has arrived for one request. The connection's thread writes it, and any thread or event loop may wait on it."""
+"""What has arrived for one request. The connection's thread writes it, and the request's job reads it."""
 
-from __future__ import annotations
-
-import asyncio
-import contextlib
 import functools
-import threading
-from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +9,9 @@ import numpy as np
 from calotype.client.result import Result, to_pictures
 from calotype.errors import rebuild_error
 from calotype.ipc import read
+from calotype.ipc.messages import Failure, Submit
+from calotype.ipc.stream import Stream
 from calotype.outputs import RequestOutput
-from calotype.request import Inputs
 
 _UNREAD_PREVIEWS = 16
 
@@ -33,95 +27,63 @@ class Event:
 
 
 class Progress:
-    def __init__(self, request_id: str, prompt: str | None, inputs: Inputs, *, keep_events: bool) -> None:
-        self.request_id = request_id
-        self.ended = False
-        self._prompt, self._keep_events = prompt, keep_events
-        self._inputs = inputs  # their memory must last until the request's end
-        self._changed = threading.Condition()
-        self._waiters: set[asyncio.Future[None]] = set()
-        self._events: deque[Event] = deque()
-        self._previews: deque[Event] = deque()
+    """`events` closes when the request ends."""
+
+    def __init__(self, submit: Submit) -> None:
+        self.request_id = submit.request_id
+        self.events: Stream[Event] = Stream(_UNREAD_PREVIEWS)
+        self._prompt = submit.prompt
+        self._keeps_events = submit.emit_progress
+        self._inputs = submit.inputs  # their memory must last until the request's end
         self._last_step = 0
-        self._parts: list[Any] = []
-        self._last: RequestOutput | None = None
-        self._error: tuple[str, str] | None = None
+        self._chunks: list[Any] = []
+        self._ending: RequestOutput | Failure | None = None
 
     def add(self, output: RequestOutput) -> None:
         """Copy an output out of the engine's memory."""
         event = Event(output.step, output.total_steps, output.preview and read(output.preview))
         if output.media is not None:
-            data = read(output.media.data)
-            self._parts.append(data)
-            if output.chunk_index is not None and self._keep_events:
-                event.frames = to_pictures(data) if output.media.output_type == "pil" else data
-        with self._changed:
-            if self._keep_events and (event.step > self._last_step or event.frames is not None):
-                self._last_step = event.step
-                self._events.append(event)
-                self._previews.extend([event] if event.preview is not None else [])
-                if len(self._previews) > _UNREAD_PREVIEWS:
-                    self._previews.popleft().preview = None
-            if output.finished:
-                self._last, self.ended, self._inputs = output, True, {}
-            self._notify()
+            self._chunks.append(read(output.media.data))
+            if output.chunk_index is not None and self._keeps_events:
+                event.frames = _present(self._chunks[-1], output.media.output_type)
+        if self._keeps_events and (event.step > self._last_step or event.frames is not None):
+            self._last_step = event.step
+            self.events.put(event)
+        if output.finished:
+            self.end(output)
 
-    def fail(self, error_type: str, message: str) -> None:
-        with self._changed:
-            if not self.ended:
-                self._error, self.ended, self._inputs, self._parts = (error_type, message), True, {}, []
-            self._notify()
-
-    def has_events(self) -> bool:
-        return bool(self._events)
-
-    def next_event(self) -> Event | None:
-        with self._changed:
-            event = self._events.popleft() if self._events else None
-            if self._previews and self._previews[0] is event:
-                self._previews.popleft()
-            return event
-
-    def wait(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
-        with self._changed:
-            return self._changed.wait_for(condition, timeout)
-
-    async def wait_async(self, condition: Callable[[], bool]) -> None:
-        while True:
-            waiter = asyncio.get_running_loop().create_future()
-            with self._changed:
-                if condition():
-                    return
-                self._waiters.add(waiter)
-            try:
-                await waiter
-            finally:
-                with self._changed:
-                    self._waiters.discard(waiter)
-
-    def _notify(self) -> None:
-        self._changed.notify_all()
-        for waiter in self._waiters:
-            with contextlib.suppress(RuntimeError):  # its loop has closed
-                waiter.get_loop().call_soon_threadsafe(lambda w=waiter: w.done() or w.set_result(None))  # type: ignore[misc]
-
-    def result(self) -> Result:
-        if self._error is not None:
-            raise rebuild_error(*self._error)
-        return self._result
+    def end(self, ending: RequestOutput | Failure) -> None:
+        self._ending = ending
+        self._inputs = {}
+        if isinstance(ending, Failure):
+            self._chunks.clear()
+        self.events.close()
 
     @functools.cached_property
-    def _result(self) -> Result:
-        last = self._last
+    def result(self) -> Result:
+        """Of a request that has ended. Raises its error, if it failed."""
+        last = self._ending
         assert last is not None
-        facts = {"seeds": last.seeds, "timings": last.metrics, "settings": last.settings}
-        fields: dict[str, Any] = {"prompt": self._prompt, "peak_memory_mb": last.peak_memory_mb, **facts}
-        if (media := last.media) is not None:
-            data = _join(self._parts, axis=2 if media.output_type == "latent" else 1)
+        if isinstance(last, Failure):
+            raise rebuild_error(last.error_type, last.error)
+        fields: dict[str, Any] = {}
+        if media := last.media:
+            data = _join(self._chunks, axis=2 if media.output_type == "latent" else 1)
             if last.settings.get("output_device") == "cuda":
-                data = data.cuda()  # a no-op, unless it had to come through host memory
-            fields |= {media.kind: to_pictures(data) if media.output_type == "pil" else data, "rate": media.rate}
-        return Result(**fields)
+                data = data.cuda()  # does nothing, unless the data had to come through host memory
+            fields = {media.kind: _present(data, media.output_type), "rate": media.rate}
+        return Result(
+            prompt=self._prompt,
+            seeds=last.seeds,
+            timings=last.metrics,
+            settings=last.settings,
+            peak_memory_mb=last.peak_memory_mb,
+            **fields,
+        )
+
+
+def _present(data: Any, output_type: str) -> Any:
+    return to_pictures(data) if output_type == "pil" else data
 
 
 def _join(chunks: list[Any], axis: int) -> Any:

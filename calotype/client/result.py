@@ -39,7 +39,7 @@ class Result:
         """
         if self.settings.get("output_type") == "latent":
             raise InvalidRequestError("latents cannot be saved as media; ask for another output_type")
-        kind = "images" if self.images is not None else "frames" if self.frames is not None else "audios"
+        kind = next((kind for kind in ("images", "frames") if getattr(self, kind) is not None), "audios")
         outputs = getattr(self, kind)
         paths = files.output_paths(Path(path), kind, len(outputs))
         for target in paths:
@@ -63,7 +63,9 @@ def to_pictures(pixels: np.ndarray) -> list[Any]:
     """uint8 [..., height, width, channels] as nested lists of PIL pictures."""
     if pixels.ndim > 4:
         return [to_pictures(part) for part in pixels]
-    return [Image.fromarray(one[..., 0] if one.shape[-1] == 1 else one) for one in pixels]
+    if pixels.shape[-1] == 1:
+        pixels = pixels[..., 0]
+    return list(map(Image.fromarray, pixels))
 
 
 def _as_array(output: Any) -> np.ndarray:
@@ -73,5 +75,6 @@ def _as_array(output: Any) -> np.ndarray:
 def _as_picture(output: Any) -> Image.Image:
     if isinstance(output, Image.Image):
         return output
-    pixels = output if isinstance(output, np.ndarray) else np.moveaxis(_as_array(output), 0, -1)
-    return to_pictures((pixels[None] * 255).round().astype(np.uint8))[0]
+    if not isinstance(output, np.ndarray):  # a tensor has its channels first
+        output = np.moveaxis(_as_array(output), 0, -1)
+    return to_pictures((output[None] * 255).round().astype(np.uint8))[0]

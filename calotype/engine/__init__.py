@@ -1,4 +1,4 @@
-"""The engine: intake, the busy loop and worker supervision. It loads no torch."""
+"""The engine: intake, the core's loop and worker supervision. It loads no torch."""
 
 from calotype.config import DiffusionConfig
 from calotype.engine.capabilities import (

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from calotype.config import DiffusionConfig
-from calotype.engine.host import Host
+from calotype.engine.server import EngineServer
 from calotype.ipc import process
 
 
@@ -18,8 +18,8 @@ def main() -> None:
     process.set_up_child("engine")
     try:
         if os.getppid() == int(owner_pid):
-            host = Host(msgspec.json.decode(options, type=DiffusionConfig), address, int(owner_pid))
-            asyncio.new_event_loop().run_until_complete(host.run())
+            server = EngineServer(msgspec.json.decode(options, type=DiffusionConfig), address, int(owner_pid))
+            asyncio.new_event_loop().run_until_complete(server.run())
     finally:
         shutil.rmtree(Path(address).parent, ignore_errors=True)  # the owner may have been killed
     process.leave()

@@ -13,12 +13,12 @@ from calotype.models.registry import planner_class
 
 
 def supports_request_batch(od_config: DiffusionConfig) -> bool:
-    """Whether several requests can share one whole-request cycle."""
+    """Whether several requests can share one whole pipeline call."""
     return bool(_of_config(od_config).supports_request_batch)
 
 
 def supports_request_cancellation(od_config: DiffusionConfig) -> bool:
-    """Whether an abort can stop a whole-request cycle early."""
+    """Whether an abort can stop a whole pipeline call early."""
     return _of_config(od_config).supports_request_cancellation is True
 
 

@@ -1,67 +1,83 @@
-"""The worker processes and the socket that reaches them. Only the busy loop's thread may use it."""
+"""The worker processes and the socket that reaches them. Only the core's thread may use it."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import zmq
 
 from calotype.config import DiffusionConfig
-from calotype.ipc import messages, process
-from calotype.ipc.messages import FromWorker, Loaded, Message, Shutdown
-from calotype.ipc.sockets import SocketFolder, bind_router
+from calotype.handle import TensorHandle
+from calotype.ipc import memfd, messages, process
+from calotype.ipc.messages import FromWorker, Message, Release, Reply, Shutdown, Start
+from calotype.ipc.sockets import Mailbox, SocketFolder, bind_router, poll_until
 
 _SHUTDOWN_PATIENCE = 2.0
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class WorkerProcess:
-    """`rank` counts over all replicas. `exit_watch` is a descriptor that becomes readable when it ends."""
+    """`rank` counts over all replicas. `exit_watch` is a descriptor that becomes readable when the process ends."""
 
+    replica: int
     rank: int
     identity: bytes
     process: subprocess.Popen[bytes]
     exit_watch: int
-    phase: str = "starting"
-    loaded: Loaded | None = None
-    pool_ready: bool = False
-    pool: dict[str, Any] | None = None
 
 
 class Executor:
-    def __init__(self, config: DiffusionConfig, wake_descriptor: int) -> None:
+    def __init__(
+        self, config: DiffusionConfig, model_path: str, runner_class: str, mailbox: Mailbox[Callable[[], object]]
+    ) -> None:
         self._config = config
+        self._model_path = model_path
+        self._runner_class = runner_class
+        self._mailbox = mailbox
         self._folder = SocketFolder()
+        self._address = str(self._folder.path / "workers")
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.setsockopt(zmq.SNDHWM, 0)  # at most two cycles and one call are ever outstanding
-        bind_router(self._socket, self._folder.path / "workers")
+        self._socket.setsockopt(zmq.SNDHWM, 0)  # at most two scheduler steps and one call are ever outstanding
+        bind_router(self._socket, self._address)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(wake_descriptor, zmq.POLLIN)
+        self._poller.register(mailbox.fileno(), zmq.POLLIN)
         self._decode: messages.Decoder[FromWorker] = messages.Decoder(FromWorker)
-        self._starts = itertools.count()
+        self._serials = itertools.count()
         self._workers: dict[bytes, WorkerProcess] = {}
 
     def new_store_path(self) -> str:
-        return str(self._folder.path / f"store-{next(self._starts)}")
+        """A file through which the ranks of one replica find each other."""
+        return str(self._folder.path / f"store-{next(self._serials)}")
 
-    def spawn(self, rank: int) -> WorkerProcess:
-        """The worker dies with the calling thread. ZeroMQ ignores a reused identity, so each start has its own."""
-        config, identity = self._config, f"{rank}-{next(self._starts)}"
-        address = str(self._folder.path / "workers")
-        arguments = (address, identity, str(os.getpid()), config.device, config.attention_backend)
-        child = process.spawn("calotype.worker_main", *arguments, env=_worker_environment(config))
-        worker = WorkerProcess(rank, identity.encode(), child, process.watch(child.pid))
-        self._workers[worker.identity] = worker
-        self._poller.register(worker.exit_watch, zmq.POLLIN)
-        return worker
+    def spawn(self, replica: int) -> list[WorkerProcess]:
+        """Start a replica's workers. They die with the calling thread."""
+        config = self._config
+        workers = []
+        for rank in range(replica * config.replica_size, (replica + 1) * config.replica_size):
+            identity = f"{rank}-{next(self._serials)}"  # ZeroMQ ignores a peer that reuses one
+            arguments = (self._address, identity, str(os.getpid()), config.device, config.attention_backend)
+            child = process.spawn("calotype.worker_main", *arguments, env=_worker_environment(config))
+            worker = WorkerProcess(replica, rank, identity.encode(), child, process.watch(child.pid))
+            self._workers[worker.identity] = worker
+            self._poller.register(worker.exit_watch, zmq.POLLIN)
+            workers.append(worker)
+        return workers
+
+    def has_workers(self, replica: int) -> bool:
+        return any(worker.replica == replica for worker in self._workers.values())
+
+    def send_start(self, worker: WorkerProcess, store_path: str, cancel_flag: TensorHandle) -> None:
+        start = Start(self._config, self._model_path, self._runner_class, worker.rank, store_path, cancel_flag)
+        self.broadcast([worker], start)
 
     def broadcast(self, workers: Sequence[WorkerProcess], message: Message) -> None:
         data = messages.encode(message)
@@ -70,9 +86,9 @@ class Executor:
                 self._socket.send(worker.identity, zmq.SNDMORE)
                 self._socket.send(data)
 
-    def wait(self, seconds: float | None) -> tuple[bool, list[WorkerProcess]]:
+    def wait(self, deadline: float) -> tuple[bool, list[WorkerProcess]]:
         """Sleep until something happens. Returns whether there are messages, and the workers that have exited."""
-        ready = dict(self._poller.poll(None if seconds is None else int(max(0.0, min(seconds, 3600)) * 1000) + 1))
+        ready = poll_until(self._poller, deadline)
         exited = [worker for worker in self._workers.values() if worker.exit_watch in ready]
         return self._socket in ready, exited
 
@@ -85,8 +101,29 @@ class Executor:
             data = self._socket.recv()
             while self._socket.getsockopt(zmq.RCVMORE):
                 data = self._socket.recv()
-            if worker := self._workers.get(identity.partition(b"/")[0]):
+            identity = identity.partition(b"/")[0]  # a worker's second thread adds a suffix
+            if worker := self._workers.get(identity):
                 yield worker, self._decode(data)
+
+    def adopt_handles(self, worker: WorkerProcess, message: FromWorker) -> None:
+        """Own a message's host memory, so the worker can let go. It keeps GPU memory until our handle is dropped."""
+        adopted = []
+
+        def adopt(handle: TensorHandle) -> TensorHandle:
+            if handle.cuda is None:
+                adopted.append(handle.key)
+                return memfd.adopt(handle)
+            own = dataclasses.replace(handle)
+            release = functools.partial(self.broadcast, [worker], Release([handle.key]))
+            weakref.finalize(own, self._mailbox.put, release).atexit = False
+            return own
+
+        if isinstance(message, Reply) and message.handle is not None:
+            message.handle = adopt(message.handle)
+        for output in messages.outputs_in(message):
+            output.replace_handles(adopt)
+        if adopted:
+            self.broadcast([worker], Release(adopted))
 
     def reap(self, worker: WorkerProcess) -> None:
         del self._workers[worker.identity]

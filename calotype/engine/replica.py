@@ -1,130 +1,274 @@
-"""One copy of the model: its workers, its scheduler and the cycles in flight between them."""
+"""One copy of the model: its workers, its scheduler and the scheduler steps in flight between them."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
+import os
 import time
 from collections import deque
 from typing import Any
 
 from calotype.engine.executor import Executor, WorkerProcess
 from calotype.ipc import memfd
-from calotype.ipc.messages import AllocatePool, Start, Step
-from calotype.scheduler import BaseScheduler
-from calotype.scheduler_output import DiffusionSchedulerOutput, validate_new_request_data_identity
+from calotype.ipc.messages import AllocatePool, FromWorker, Hello, Loaded, Phase, PoolReady, Rpc, Step, StepDone
+from calotype.request import DiffusionRequest
+from calotype.scheduler import (
+    BaseScheduler,
+    DiffusionRequestStatus,
+    DiffusionSchedulerOutput,
+    SchedulerRequestState,
+    validate_new_request_data_identity,
+)
 
-_SHORT_CYCLE_SECONDS = 0.02
+_SHORT_STEP_SECONDS = 0.02
+_STABLE_SECONDS = 60  # a replica that has been ready for this long is forgiven its earlier failures
+_BACKOFF_SECONDS = (0, 0, 0.25, 0.75, 1.75, 3.75, 7.75, 15.75, 30)  # before a start, by the number of failures
 
 
 class Health(enum.Enum):
+    DOWN = enum.auto()  # it is waiting to start
     STARTING = enum.auto()
     READY = enum.auto()
-    DOWN = enum.auto()  # its workers are dying, or it is waiting to start again
     GIVEN_UP = enum.auto()
 
 
 class Replica:
-    def __init__(self, index: int, scheduler: BaseScheduler, executor: Executor) -> None:
-        self.index, self.scheduler, self._executor = index, scheduler, executor
+    """It goes from DOWN through STARTING to READY. When it fails, `kill` builds a new one to take its place."""
+
+    def __init__(
+        self, index: int, scheduler: BaseScheduler, executor: Executor, failures: int = 0, failed_starts: int = 0
+    ) -> None:
+        self.index = index
+        self.scheduler = scheduler
+        self._executor = executor
         self._config = scheduler.od_config
-        self.health = Health.DOWN
+        self._failures = failures  # since a predecessor last completed a forward
+        self._failed_starts = failed_starts  # since a predecessor last got as far as running a request
+        self.health = Health.GIVEN_UP if failed_starts > self._config.max_restarts else Health.DOWN
+        self._since = time.monotonic()  # its last change of health or sign of life
+
+        # Its workers, and by rank what each has reported while starting.
         self.workers: list[WorkerProcess] = []
+        self._phases: dict[int, str] = {}
+        self._loaded: dict[int, Loaded] = {}
+        self._pools: dict[int, dict[str, Any] | None] = {}
+        self._store_path = executor.new_store_path()
+
+        # What it is working on.
         self.in_flight: deque[DiffusionSchedulerOutput] = deque()
-        self.decoding: dict[str, float] = {}  # when each background decode last showed life
-        self.answering_call = False
-        self.failures = 0  # since it last completed a forward
-        self.fruitless_starts = 0  # restarts since it last got as far as running a request
-        self.since = time.monotonic()  # the last start or sign of life; when DOWN, the time to start again
-        self.last_cycle_seconds = math.inf
-        self.store_path = ""
+        self.owed_replies: set[int] = set()  # the ranks that have yet to answer a collective call
+        self._decoding: dict[str, float] = {}  # when each background decode last showed life
+        self._last_step_seconds = math.inf
         self._cancel_flag = memfd.create("numpy", "int64", (1,))
         self._cancelled_step = memoryview(memfd.attach(self._cancel_flag, writable=True)).cast("q")
 
-    def start(self) -> None:
-        size = self._config.replica_size
-        self.health, self.since, self.store_path = Health.STARTING, time.monotonic(), self._executor.new_store_path()
-        self.workers = [self._executor.spawn(self.index * size + rank) for rank in range(size)]
+    # Health.
 
-    def greet(self, worker: WorkerProcess, model_path: str, runner_class: str) -> None:
-        start = Start(self._config, model_path, runner_class, worker.rank, self.store_path, self._cancel_flag)
-        self._executor.broadcast([worker], start)
-
-    def allocate_pool(self, num_pages: int) -> None:
-        self.health = Health.STARTING
-        for worker in self.workers:
-            worker.pool_ready, worker.phase = False, "allocating K/V pages"
-        self._executor.broadcast(self.workers, AllocatePool(num_pages))
-
-    def kill(self) -> None:
-        for worker in self.workers:
-            worker.process.kill()
-        self.health, self.answering_call = Health.DOWN, False
-        self.in_flight.clear()
-        self.decoding.clear()
+    @property
+    def is_ready(self) -> bool:
+        return self.health is Health.READY
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.in_flight or self.answering_call)
+        return bool(self.in_flight or self.owed_replies)
 
     @property
     def deadline(self) -> float:
-        """When it will count as hung or, if it is down, be started again."""
+        """When it will count as hung or, if it is down, when it may start."""
         if self.health is Health.READY:
-            oldest = min([self.since if self.is_busy else math.inf, *self.decoding.values()])
+            oldest = min(self._decoding.values(), default=math.inf)
+            if self.is_busy:
+                oldest = min(oldest, self._since)
             return oldest + self._config.step_timeout
         if self.health is Health.STARTING:
-            return self.since + self._config.startup_timeout
-        return self.since if self.health is Health.DOWN and not self.workers else math.inf
+            return self._since + self._config.startup_timeout
+        if self.health is Health.GIVEN_UP or self._executor.has_workers(self.index):  # its predecessor's are dying
+            return math.inf
+        return self._since + _BACKOFF_SECONDS[min(self._failures, len(_BACKOFF_SECONDS) - 1)]
+
+    def start(self) -> None:
+        self.health = Health.STARTING
+        self._since = time.monotonic()
+        self.workers = self._executor.spawn(self.index)
+
+    @property
+    def loaded(self) -> Loaded | None:
+        """Its leader's report, once every worker has loaded the model."""
+        if len(self._loaded) < self._config.replica_size:
+            return None
+        return self._loaded[self.workers[0].rank]
+
+    def allocate_pool(self) -> None:
+        self.health = Health.STARTING
+        self._pools.clear()
+        for worker in self.workers:
+            self._phases[worker.rank] = "allocating K/V pages"
+        self._executor.broadcast(self.workers, AllocatePool(self.scheduler.capacity.num_pages))
+
+    def on_sign_of_life(self) -> None:
+        """Puts off the deadline of a step or a call, but not that of a start."""
+        if self.health is Health.READY:
+            self._since = time.monotonic()
+
+    def on_startup_message(self, worker: WorkerProcess, message: FromWorker) -> None:
+        match message:
+            case Hello():
+                self._executor.send_start(worker, self._store_path, self._cancel_flag)
+                self._phases[worker.rank] = "loading the model"
+            case Phase(name):
+                self._phases[worker.rank] = name
+            case Loaded():
+                self._loaded[worker.rank] = message
+                self._phases[worker.rank] = "waiting for the other workers"
+            case PoolReady(pool):
+                self._pools[worker.rank] = pool
+                if len(self._pools) == len(self.workers):
+                    self.health = Health.READY
+                    self._since = time.monotonic()
+
+    def activity(self, worker: WorkerProcess, warming_up: bool) -> str:
+        """What a worker was doing, for the message that reports its failure."""
+        if self.health is Health.STARTING:
+            return self._phases.get(worker.rank, "starting")
+        if warming_up:
+            return "warming up"
+        if self.owed_replies:
+            return "running a call"
+        return "generating" if self.in_flight else "idle or decoding"
+
+    def describe_hang(self, warming_up: bool) -> str:
+        limit = f"step_timeout={self._config.step_timeout:g}"
+        late = self.workers
+        if self.health is Health.STARTING:
+            limit = f"startup_timeout={self._config.startup_timeout:g}"
+            reported = self._pools if self.loaded else self._loaded
+            late = [worker for worker in self.workers if worker.rank not in reported]
+        ranks = " or ".join(str(worker.rank) for worker in late)
+        return f"worker {ranks} hung while {self.activity(late[0], warming_up)}: nothing within {limit} s"
+
+    def running_requests(self) -> set[str]:
+        """The requests that its workers may be computing or decoding."""
+        running = set(self._decoding)
+        for output in self.in_flight:
+            running.update(output.scheduled_request_ids)
+        return running
+
+    def kill(self) -> Replica:
+        """Kill all its workers, since their collectives cannot be trusted after one fails. Returns its successor."""
+        for worker in self.workers:
+            worker.process.kill()
+        with contextlib.suppress(OSError):
+            os.unlink(self._store_path)
+        if self.is_ready and time.monotonic() - self._since > _STABLE_SECONDS:
+            self._failures = self._failed_starts = 0
+        if self.running_requests():
+            self._failed_starts = 0
+        return Replica(self.index, self.scheduler, self._executor, self._failures + 1, self._failed_starts + 1)
+
+    # Scheduler steps.
+
+    def wants_step(self, *, rpc_is_waiting: bool, has_suspect: bool) -> bool:
+        """A second step goes out behind the first only while steps are short, so that long ones stay well scheduled.
+
+        With a suspect on board nothing overlaps, not even a decode, so that the next crash has one possible cause.
+        """
+        if self.health is not Health.READY:
+            return False
+        if not self.scheduler.has_requests():
+            return self.scheduler.has_news or self._must_poll()
+        if self.owed_replies or (has_suspect and (self.in_flight or self._decoding)):
+            return False
+        if not self.in_flight:
+            return True
+        is_short = self._last_step_seconds < _SHORT_STEP_SECONDS and not self.in_flight[0].scheduled_new_reqs
+        return len(self.in_flight) == 1 and is_short and not rpc_is_waiting
+
+    def _must_poll(self) -> bool:
+        """Workers report the end of a load only when they answer a step."""
+        return self.scheduler.transfers.in_flight and not self.is_busy
+
+    def schedule(self) -> DiffusionSchedulerOutput | None:
+        """The next scheduler step, unless it has nothing to tell the workers."""
+        output = self.scheduler.schedule()
+        if not output.is_empty or output.finished_req_ids or output.preempted_req_ids:
+            return output
+        return self.scheduler.poll_output() if self._must_poll() else None
+
+    def execute(self, output: DiffusionSchedulerOutput) -> None:
+        """Send a scheduler step to the workers. A `StepDone` will answer it."""
+        for new in output.scheduled_new_reqs:
+            validate_new_request_data_identity(new)
+        if output.kv_pool_pages is not None:
+            self._pools.clear()  # until each worker has sent its new one
+        self._send_work(Step(output))
+        self.in_flight.append(output)
+
+    def _send_work(self, message: Step | Rpc) -> None:
+        if not self.is_busy:  # the time until it counts as hung starts now
+            self._since = time.monotonic()
+        self._executor.broadcast(self.workers, message)
+
+    def on_step_done(self, done: StepDone) -> DiffusionSchedulerOutput:
+        """Returns the scheduler step that `done` answers."""
+        output = self.in_flight.popleft()
+        if output.step_id != done.step_id:
+            raise RuntimeError(f"scheduler step {done.step_id} was answered before step {output.step_id}")
+        if done.forwards:
+            self._last_step_seconds = done.seconds
+            self._failures = self._failed_starts = 0
+        for request_id in done.decoding:
+            if self.scheduler.get_live_state(request_id):
+                self._decoding[request_id] = time.monotonic()
+        return output
+
+    def on_decode_done(self) -> None:
+        """Decodes run one at a time, so the others were only waiting for this one."""
+        self._decoding = dict.fromkeys(self._decoding, time.monotonic())
+
+    def abort(self, request_id: str) -> None:
+        self.scheduler.finish_requests(request_id, DiffusionRequestStatus.FINISHED_ABORTED)
+        running = self._running_step()
+        if running and not any(map(self.scheduler.get_live_state, running.scheduled_request_ids)):
+            self.cancel_running_step()
+
+    def cancel_running_step(self) -> None:
+        """Raise the flag that a request that runs whole reads between its denoising steps."""
+        if running := self._running_step():
+            self._cancelled_step[0] = running.step_id + 1
+
+    def _running_step(self) -> DiffusionSchedulerOutput | None:
+        return next((output for output in self.in_flight if output.scheduled_request_ids), None)
+
+    def remove_request(self, request_id: str) -> SchedulerRequestState:
+        self._decoding.pop(request_id, None)
+        return self.scheduler.pop_request_state(request_id)
+
+    # Collective calls.
+
+    def send_rpc(self, message: Rpc) -> None:
+        self._send_work(message)
+        self.owed_replies = {worker.rank for worker in self.workers}
+
+    def on_reply(self, rank: int) -> None:
+        self.owed_replies.discard(rank)
+
+    # Its pages, as other replicas see them.
+
+    def on_wake_up(self, pools: list[Any]) -> None:
+        """`pools` has the new pool of every rank of the engine."""
+        if self.is_ready:
+            self._pools = {worker.rank: pools[worker.rank] for worker in self.workers}
 
     @property
     def sender_info(self) -> dict[str, Any] | None:
         """How another replica reaches this one's pages."""
-        pools = [worker.pool for worker in self.workers]
-        if self.health is not Health.READY or None in pools:
+        pools = [self._pools.get(worker.rank) for worker in self.workers]
+        if not self.is_ready or None in pools:
             return None
         return {"replica": self.index, "pids": [worker.process.pid for worker in self.workers], "pools": pools}
 
-    def wants_cycle(self, *, call_is_waiting: bool, has_suspect: bool) -> bool:
-        """A second cycle goes out behind the first only while steps are short, so long ones stay well scheduled.
-
-        With a suspect on board nothing overlaps, not even a decode, so that the next crash has one possible cause.
-        """
-        if not self.scheduler.has_requests():
-            return self.scheduler.has_news or (self.scheduler.loads.in_flight and not self.is_busy)
-        if self.answering_call or (has_suspect and (self.in_flight or self.decoding)):
-            return False
-        if not self.in_flight:
-            return True
-        is_short = self.last_cycle_seconds < _SHORT_CYCLE_SECONDS and not self.in_flight[0].scheduled_new_reqs
-        return len(self.in_flight) == 1 and is_short and not call_is_waiting
-
-    def dispatch(self) -> DiffusionSchedulerOutput | None:
-        """Schedule one cycle and send it, unless it has nothing to say."""
-        output = self.scheduler.schedule()
-        if output.is_empty and not output.finished_req_ids and not output.preempted_req_ids:
-            if self.is_busy or not self.scheduler.loads.in_flight:
-                return None
-            output = self.scheduler.poll_output()
-        for new in output.scheduled_new_reqs:
-            validate_new_request_data_identity(new)
-        if output.kv_pool_pages is not None:
-            for worker in self.workers:
-                worker.pool = None  # until each has sent its new one
-        self.mark_busy()
-        self.in_flight.append(output)
-        self._executor.broadcast(self.workers, Step(output))
-        return output
-
-    def mark_busy(self) -> None:
-        if not self.is_busy:
-            self.since = time.monotonic()
-
-    @property
-    def running_cycle(self) -> DiffusionSchedulerOutput | None:
-        return next((output for output in self.in_flight if output.scheduled_request_ids), None)
-
-    def cancel_running_cycle(self) -> None:
-        """Raise the flag that a whole-request loop reads between its steps, without a message."""
-        if (output := self.running_cycle) is not None:
-            self._cancelled_step[0] = output.step_id + 1
+    def uncached_tokens(self, request: DiffusionRequest) -> int:
+        allocator = self.scheduler.allocator
+        return allocator.tokens_to_write(allocator.lay_out(request.diffusion_kv_requests))

@@ -1,29 +1,35 @@
-"""Checks and requests that belong to an engine's start."""
+"""The engine's start: checking the parallel layout, sizing the K/V pool, and warming up."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import logging
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from calotype.config import DiffusionConfig
-from calotype.engine import capabilities
-from calotype.errors import InvalidRequestError
+from calotype.engine.capabilities import get_dummy_run_num_frames
+from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
+from calotype.engine.intake import plan_request
+from calotype.engine.output_processor import RequestTracker
+from calotype.errors import EngineDeadError, InvalidRequestError
 from calotype.ipc import export
-from calotype.ipc.messages import Loaded
+from calotype.ipc.messages import Rpc
 from calotype.kv import pages_for
 from calotype.models.planner import Planner
+from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
 from calotype.scheduler import Capacity
 
-RESERVED_ID_PREFIX = "calotype-startup-"
+logger = logging.getLogger(__name__)
 
 # (token budget, tokens from which a forward is efficient). Matrix products saturate a core at a few dozen rows
 # and a large GPU at about a thousand; beyond the budget, batching only makes everyone wait.
 _TOKENS = {"cpu": (1024, 128), "cuda": (8192, 1024)}
-_HEAVY_PREFIXES = 8
+_CACHED_PREFIXES = 8  # the pool has use for the prefixes of this many default-size requests, running or cached
 
 
 def check_layout(config: DiffusionConfig, planner: Planner) -> None:
@@ -39,59 +45,124 @@ def check_layout(config: DiffusionConfig, planner: Planner) -> None:
     def works(tensor: int, sequence: int) -> bool:
         return heads % (tensor * sequence) == 0 and all(width % tensor == 0 for width in widths)
 
-    tensor, sequence = config.tensor_parallel_size, config.sequence_parallel_size
-    if not works(tensor, sequence):
-        pairs = itertools.product(range(1, tensor * sequence + 1), repeat=2)
-        possible = [f"{t} x {s}" for t, s in pairs if t * s <= tensor * sequence and works(t, s)]
-        raise InvalidRequestError(
-            f"tensor_parallel_size x sequence_parallel_size is {tensor} x {sequence}, which does not divide the "
-            f"model's {heads} heads{f' and feed-forward width {widths[0]}' if widths else ''}; these do: "
-            f"{', '.join(possible)}. Other GPUs can go to data_parallel_size or cfg_parallel_size=2"
-        )
+    tensor = config.tensor_parallel_size
+    sequence = config.sequence_parallel_size
+    if works(tensor, sequence):
+        return
+    pairs = itertools.product(range(1, tensor * sequence + 1), repeat=2)
+    possible = ", ".join(f"{t} x {s}" for t, s in pairs if t * s <= tensor * sequence and works(t, s))
+    counts = f"{heads} heads"
+    if widths:
+        counts += f" and feed-forward width {widths[0]}"
+    raise InvalidRequestError(
+        f"tensor_parallel_size x sequence_parallel_size is {tensor} x {sequence}, which does not divide the "
+        f"model's {counts}; these do: {possible}. Other GPUs can go to data_parallel_size or cfg_parallel_size=2"
+    )
 
 
-def capacity(config: DiffusionConfig, planner: Planner, loaded: Loaded, num_pages: int, max_pages: int) -> Capacity:
+def allocate_pools(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None:
+    """Wait for the model to load, and give every replica its pool: of a fixed size, or else of a measured one."""
+    loaded = core.loaded.result()
+    planner.adopt_report(loaded.report)
     budget, efficient = _TOKENS[loaded.device.partition(":")[0]]
     ranks = config.replica_size  # each computes its share of a forward
     budget = config.max_num_batched_tokens or budget * ranks
-    roles = tuple(loaded.cache_roles)
-    return Capacity(num_pages, budget, efficient * ranks, roles, planner.per_row_fields, max_pages)
+
+    def allocate(num_pages: int, max_pages: int = 0) -> None:
+        roles = tuple(loaded.cache_roles)
+        capacity = Capacity(num_pages, budget, efficient * ranks, roles, planner.per_row_fields, max_pages)
+        core.allocate_pools(capacity).result()
+
+    if num_pages := config.kv_cache_pages or loaded.default_pages:
+        if config.gpu_memory_utilization != DiffusionConfig.gpu_memory_utilization:
+            logger.warning("gpu_memory_utilization has no effect: the pool is fixed at %d page(s)", num_pages)
+        allocate(num_pages)
+        return
+
+    # The pool gets as many pages as the family has use for, unless requests of the default size need their memory.
+    heavy = _own_request(planner, "size", planner.heavy_arguments(), side=1024)
+    needed = _pages_needed(heavy, config.page_size)
+    useful = max(_CACHED_PREFIXES * needed, config.max_resident_requests)
+    allocate(1)
+    max_pages = max(_affordable_pages(core), needed)
+    harmless = max(1, max_pages // 10)  # too few to be worth a measurement
+    if useful <= harmless:
+        allocate(useful, max_pages)
+        return
+
+    startup_logger.info("measuring memory")
+    allocate(1, max_pages)
+    copies = max(1, min(config.max_num_seqs, budget // heavy.plan.step_tokens))
+    if failure := _run_on_every_replica(core, config, heavy, copies):
+        logger.warning("a request of the default size fails here, though others may work: %s", failure.error)
+        allocate(harmless, max_pages)
+        return
+    affordable = _affordable_pages(core)
+    if affordable < needed:
+        logger.warning("the model fills more than gpu_memory_utilization, so the pool has only %d pages", needed)
+    allocate(min(useful, max(affordable, needed)), max_pages)
 
 
-def warmup_request(config: DiffusionConfig, planner: Planner, name: str) -> DiffusionRequest | None:
-    """Two small steps with every kind of input that the model takes, unless the family declines."""
-    able = planner.capabilities(planner.checkpoint.pipeline)
-    own_family = config.family if config.family != "diffusers" else None
-    frames = capabilities.get_dummy_run_num_frames(own_family or planner.checkpoint.pipeline, able.support_audio_input)
+def _affordable_pages(core: EngineCore) -> int:
+    """The pages that fit on every worker beside the most memory that it has used so far."""
+    return min(core.collective_rpc(Rpc(0, "_affordable_pages")).result())
+
+
+def _pages_needed(request: DiffusionRequest, page_size: int) -> int:
+    pages = 0
+    for sequence in request.diffusion_kv_requests:
+        pages += pages_for(sequence.prefix_len, page_size)
+        pages += sum(pages_for(context.num_tokens, page_size) for context in sequence.contexts)
+    return max(1, pages)
+
+
+def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None:
+    """Run a small request on every replica, unless the family declines."""
+    pipeline = planner.checkpoint.pipeline
+    takes_audio = planner.capabilities(pipeline).support_audio_input
+    if config.family and config.family != "diffusers":
+        pipeline = config.family
+    frames = get_dummy_run_num_frames(pipeline, takes_audio)
     if frames <= 0 or not planner.warms_up:
-        return None
-    arguments = {"num_frames": frames} if "num_frames" in planner.all_parameters() else {}
-    return _request(planner, name, arguments | planner.warmup_arguments(), side=64)
+        return
+    startup_logger.info("warming up")
+    arguments = planner.warmup_arguments()
+    if "num_frames" in planner.all_parameters():
+        arguments = {"num_frames": frames} | arguments
+    if failure := _run_on_every_replica(core, config, _own_request(planner, "warm-up", arguments, side=64)):
+        if failure.error_type != "InvalidRequestError":
+            raise EngineDeadError(f"the engine could not start: while warming up, {failure.error}")
+        # A tight pool, or a pipeline that wants other arguments, can still serve the user's requests.
+        logger.warning("starting without a warm-up, which was refused: %s", failure.error)
 
 
-def heavy_request(planner: Planner, name: str) -> DiffusionRequest:
-    """A request of the default size, to measure memory with."""
-    return _request(planner, name, planner.heavy_arguments(), side=1024)
-
-
-def pages_needed(request: DiffusionRequest, page_size: int) -> int:
-    sequences = request.diffusion_kv_requests
-    lengths = [s.prefix_len for s in sequences] + [context.num_tokens for s in sequences for context in s.contexts]
-    return max(1, sum(pages_for(length, page_size) for length in lengths))
-
-
-def useful_pages(heavy: DiffusionRequest, config: DiffusionConfig) -> int:
-    """The prefixes of several heavy requests, running or cached, and at least a page for every resident request."""
-    return max(_HEAVY_PREFIXES * pages_needed(heavy, config.page_size), config.max_resident_requests)
-
-
-def _request(planner: Planner, name: str, arguments: dict[str, Any], side: int) -> DiffusionRequest:
-    able, names = planner.capabilities(planner.checkpoint.pipeline), planner.argument_names()
+def _own_request(planner: Planner, name: str, arguments: dict[str, Any], side: int) -> DiffusionRequest:
+    """A planned request of two steps, with every kind of input that the model takes. No limit applies to it."""
+    capabilities = planner.capabilities(planner.checkpoint.pipeline)
+    names = planner.argument_names()
     inputs: Inputs = {}
-    if able.support_image_input and "image" in names:
-        inputs["image"] = export(Image.new(able.color_format, (side, side), "white"))
-    if able.support_audio_input and "audio" in names:
+    if capabilities.support_image_input and "image" in names:
+        inputs["image"] = export(Image.new(capabilities.color_format, (side, side), "white"))
+    if capabilities.support_audio_input and "audio" in names:
         inputs["audio"] = export(np.zeros(2 * 16_000, np.float32))
-    steps = {"num_inference_steps": 2} if "num_inference_steps" in names else {}
-    sampling = DiffusionSamplingParams.from_arguments({"seed": 0} | steps | arguments)
-    return DiffusionRequest(RESERVED_ID_PREFIX + name, "warm-up", sampling, inputs)
+    defaults = {"seed": 0}
+    if "num_inference_steps" in names:
+        defaults["num_inference_steps"] = 2
+    sampling = DiffusionSamplingParams.from_arguments(defaults | arguments)
+    request = DiffusionRequest(RESERVED_ID_PREFIX + name, "warm-up", sampling, inputs)
+    return plan_request(planner.without_limits(), request)
+
+
+def _run_on_every_replica(
+    core: EngineCore, config: DiffusionConfig, request: DiffusionRequest, copies: int = 1
+) -> DiffusionOutput | None:
+    """Returns the output of a copy that failed, if any."""
+    trackers = []
+    for replica, copy in itertools.product(range(config.data_parallel_size), range(copies)):
+        renamed = dataclasses.replace(request, request_id=f"{request.request_id}-{replica}-{copy}")
+        trackers.append(RequestTracker(renamed, pinned=replica))
+    for tracker in trackers:
+        core.add_request(tracker)
+    outputs = [tracker.wait() for tracker in trackers]
+    core.forget_history().result()
+    return next((output for output in outputs if output.error is not None), None)

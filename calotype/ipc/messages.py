@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -39,7 +40,7 @@ class Phase(Message):
 
 
 class Rpc(Message):
-    """Run a worker method."""
+    """A collective call: run a method of every worker's runner."""
 
     call_id: int
     method: str
@@ -100,15 +101,22 @@ class CancelRpc(Message):
 # To a client.
 
 
-class Welcome(Message):
-    """The engine is ready. `arguments` names what a request may pass to this model."""
+@dataclass(frozen=True)
+class ModelInfo:
+    """The loaded model: its diffusers pipeline, what it makes, the arguments it takes, and the engine's options."""
 
-    config: DiffusionConfig
     pipeline: str
     output_kind: str
-    arguments: list[str]
-    known_words: list[str]
-    default_steps: int | None = None
+    arguments: tuple[str, ...]
+    known_words: tuple[str, ...]
+    config: DiffusionConfig
+    default_steps: int | None
+
+
+class Welcome(Message):
+    """The engine is ready."""
+
+    info: ModelInfo
 
 
 class Output(Message):
@@ -182,14 +190,14 @@ class StepDone(Message):
 
 
 class StepProgress(Message):
-    """A step or chunk from inside a whole-request cycle."""
+    """A step or chunk from inside a request that runs whole."""
 
     request_id: str
     output: DiffusionOutput
 
 
 class DecodeDone(Message):
-    """The result of a large decode that ran beside later steps. `step_id` is the cycle that started it."""
+    """The result of a large decode that ran beside later steps. `step_id` is the scheduler step that started it."""
 
     step_id: int
     output: RunnerOutput

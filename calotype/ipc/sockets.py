@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import shutil
 import socket
 import tempfile
+import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import zmq
 
@@ -19,9 +21,9 @@ from calotype.errors import InvalidRequestError
 
 MAX_SOCKET_PATH = 107
 _PREFIX = "calotype-run-"
+_RING = (1).to_bytes(8, "little")  # what is written to an eventfd to make it readable
 
 T = TypeVar("T")
-S = TypeVar("S", bound=zmq.Socket)
 
 
 def check_socket_path(path: Path) -> None:
@@ -33,11 +35,10 @@ def check_socket_path(path: Path) -> None:
             raise InvalidRequestError(f"{path} is in use; choose another socket_path")
 
 
-def bind_router(socket: S, path: str | Path) -> S:
+def bind_router(socket: zmq.Socket, path: str) -> None:
     socket.setsockopt(zmq.LINGER, 0)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # otherwise undeliverable messages vanish
     socket.bind(f"ipc://{path}")
-    return socket
 
 
 def connect_dealer(context: zmq.Context, path: str | Path, identity: bytes | None = None) -> zmq.Socket:
@@ -49,6 +50,14 @@ def connect_dealer(context: zmq.Context, path: str | Path, identity: bytes | Non
         socket.setsockopt(zmq.ROUTING_ID, identity)
     socket.connect(f"ipc://{path}")
     return socket
+
+
+def poll_until(poller: zmq.Poller, deadline: float) -> dict[Any, int]:
+    """The sockets and descriptors that are ready. `deadline` is a `time.monotonic()`, or infinite."""
+    if deadline == math.inf:
+        return dict(poller.poll())
+    seconds = min(max(deadline - time.monotonic(), 0), 3600)
+    return dict(poller.poll(int(seconds * 1000) + 1))
 
 
 class SocketFolder:
@@ -106,7 +115,7 @@ class Mailbox(Generic[T]):
     def put(self, item: T) -> None:
         self._items.append(item)
         with contextlib.suppress(ValueError):  # closed: nobody is left to wake
-            self._bell.write(_ONE)
+            self._bell.write(_RING)
 
     def drain(self) -> Iterator[T]:
         if not self._bell.closed:
@@ -116,6 +125,3 @@ class Mailbox(Generic[T]):
 
     def close(self) -> None:
         self._bell.close()
-
-
-_ONE = (1).to_bytes(8, "little")

@@ -13,12 +13,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad
 from calotype.handle import TensorHandle
 from calotype.ipc import process, tensors
 from calotype.runner import device as devices
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.parallel import RankGrid
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad
 
 logger = logging.getLogger(__name__)
 

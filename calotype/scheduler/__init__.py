@@ -2,7 +2,8 @@
 
 from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest
 from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamplingParamsKey
-from calotype.scheduler.scheduler import BaseScheduler, RequestScheduler, StepScheduler
+from calotype.scheduler.modes import RequestScheduler, StepScheduler
+from calotype.scheduler.scheduler import BaseScheduler
 from calotype.scheduler.state import Capacity, DiffusionRequestStatus, SchedulerRequestState
 from calotype.scheduler_output import (
     CachedRequestData,

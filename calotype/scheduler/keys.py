@@ -11,7 +11,7 @@ from calotype.request import DiffusionRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class _BatchKey:
+class BatchKey:
     """The fields common to both keys. `None` means that the model decides, and equals no explicit value."""
 
     height: int | None = None
@@ -54,7 +54,7 @@ class _BatchKey:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepBatchSamplingParamsKey(_BatchKey):
+class StepBatchSamplingParamsKey(BatchKey):
     """Who may share one denoising forward. Step count and progress are absent, so requests join in mid-flight."""
 
     resolution: int | str | None = None
@@ -62,7 +62,7 @@ class StepBatchSamplingParamsKey(_BatchKey):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestBatchSamplingParamsKey(_BatchKey):
+class RequestBatchSamplingParamsKey(BatchKey):
     """Who may share a whole pipeline call, from the first step to the decoded output."""
 
     resolution: int = 640

@@ -70,7 +70,7 @@ class PagePool:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
 
-    def forget_content(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._free.extend(self._evictable)
         self._evictable.clear()
         self._page_of.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from calotype.scheduler.state import SchedulerRequestState
@@ -13,16 +14,17 @@ _rank = operator.attrgetter("rank")
 
 
 class RequestQueue:
-    """Requests that are not running, best first, both overall and by lane. Higher priority is better."""
+    """The requests that are not running, best first. A lane holds those that may share a forward."""
 
     def __init__(self, policy: str) -> None:
+        self.work = 0  # the remaining work of everything in the queue
         self._fifo = policy == "fifo"
         self._all: list[SchedulerRequestState] = []
         self._lanes: dict[int, list[SchedulerRequestState]] = {}
         self._lane_of: dict[Hashable, int] = {}
-        self._members: dict[int, tuple[Hashable, int]] = {}
+        self._key_of: dict[int, Hashable] = {}
+        self._num_members: Counter[int] = Counter()  # of each lane, running or not
         self._new_lanes = itertools.count()
-        self.work = 0
 
     def __len__(self) -> int:
         return len(self._all)
@@ -30,21 +32,25 @@ class RequestQueue:
     def join_lane(self, key: Hashable) -> int:
         """The small integer that stands for `key` until its last request calls `leave_lane`."""
         lane = self._lane_of.setdefault(key, next(self._new_lanes))
-        self._members[lane] = (key, self._members.get(lane, (key, 0))[1] + 1)
+        self._key_of[lane] = key
         self._lanes.setdefault(lane, [])
+        self._num_members[lane] += 1
         return lane
 
     def leave_lane(self, lane: int) -> None:
-        key, count = self._members[lane]
-        self._members[lane] = (key, count - 1)
-        if count == 1:
-            del self._members[lane], self._lane_of[key], self._lanes[lane]
+        self._num_members[lane] -= 1
+        if not self._num_members[lane]:
+            key = self._key_of.pop(lane)
+            del self._lane_of[key], self._lanes[lane], self._num_members[lane]
 
     def rank_of(self, state: SchedulerRequestState, *, front: bool = False) -> tuple[int, ...]:
-        """Lower is better. The last item is the request's remaining work."""
+        """Its place in the queue, or the place that it would get. Lower is better, and the last item is its work."""
+        if state.rank:
+            return state.rank
         work = state.remaining_work
-        merit = (0, 0) if self._fifo else (-state.req.priority, work)
-        return (not front, *merit, state.arrival, work)
+        if self._fifo:
+            return (not front, state.arrival, work)
+        return (not front, -state.req.priority, work, state.arrival, work)
 
     def add(self, state: SchedulerRequestState, *, front: bool = False) -> None:
         state.rank = self.rank_of(state, front=front)
@@ -62,7 +68,7 @@ class RequestQueue:
     def best(
         self, count: int, lane: int | None = None, running: Sequence[SchedulerRequestState] = ()
     ) -> list[SchedulerRequestState]:
-        """The first `count`, with those `running` in the places that they would have here."""
-        waiting = (self._all if lane is None else self._lanes[lane])[:count]
+        """The first `count` of the queue or of one lane, with those `running` in the places that they would have."""
+        waiting = self._all if lane is None else self._lanes[lane]
         rivals = [state for state in running if lane in (None, state.lane)]
-        return sorted(waiting + rivals, key=lambda state: state.rank or self.rank_of(state))[:count]
+        return sorted(waiting[:count] + rivals, key=self.rank_of)[:count]

@@ -2,66 +2,258 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 
 from calotype.config import DiffusionConfig
 from calotype.outputs import BaseRunnerOutput, RunnerOutput
 from calotype.request import DiffusionRequest
-from calotype.scheduler.allocator import Allocation
-from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamplingParamsKey
-from calotype.scheduler.ledger import RequestLedger
+from calotype.scheduler.allocator import PageAllocator
+from calotype.scheduler.keys import BatchKey
+from calotype.scheduler.kv_transfer import KVTransferTracker, PinOnSender
+from calotype.scheduler.queue import RequestQueue
+from calotype.scheduler.state import Capacity, SchedulerRequestState
 from calotype.scheduler.state import DiffusionRequestStatus as Status
-from calotype.scheduler.state import SchedulerRequestState
-from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, KVConnectorMetadata, NewRequestData
+from calotype.scheduler_output import (
+    CachedRequestData,
+    DiffusionSchedulerOutput,
+    KVConnectorMetadata,
+    KVPrefetchJob,
+    NewRequestData,
+)
 
 AGEING_RATIO = 8
-"""The oldest request leads a cycle once others have computed this many times the tokens of one of its cycles."""
+"""The oldest request leads a forward once others have computed this many times the tokens of one of its steps."""
 
 
-class BaseScheduler(RequestLedger):
-    """One replica's scheduler: `schedule`, run the output, `update_from_output`. Outputs return in order.
+class BaseScheduler(ABC):
+    """One replica's scheduler. A scheduler step is `schedule`, running the output, and `update_from_output`.
 
-    A batch is picked again only when something has changed, so a steady cycle costs nothing per waiting request.
+    A live request is in the queue, is in the batch, or has had all its steps dispatched. A finished one is reported
+    once no output in flight names it, and keeps its pages until no load writes to them either.
     """
 
+    key_class: type[BatchKey]
+
     def __init__(self, od_config: DiffusionConfig) -> None:
-        super().__init__(od_config)
+        self.od_config = od_config
+        self.transfers = KVTransferTracker()
+        self._counters = {"kv_pages_received": 0, "prefix_hit_tokens": 0, "preemptions": 0}
+        self._pin_on_sender: PinOnSender | None = None
+        self._states: dict[str, SchedulerRequestState] = {}
+        self._arrivals = itertools.count()
+        self._work_clock = 0  # the tokens dispatched so far
         self._next_step_id = 0
 
+    def configure(self, od_config: DiffusionConfig, pin_on_sender: PinOnSender | None) -> None:
+        """Take the engine's settled options and its way to other replicas' pages, if any. Call `initialize` next."""
+        self.od_config = od_config
+        self._pin_on_sender = pin_on_sender
+
+    def initialize(self, capacity: Capacity) -> None:
+        """Start with an empty pool and no requests. Called again whenever the workers lose their pages."""
+        self.transfers.fail_all()
+        self.transfers = KVTransferTracker(self._pin_on_sender)
+        self.capacity = capacity
+        self.allocator = PageAllocator(self.od_config, capacity, self.transfers)
+        self._states.clear()
+        self._queue = RequestQueue(self.od_config.scheduling_policy)
+        self._batch: list[SchedulerRequestState] = []
+        self._batch_is_stale = True
+        self._by_age: OrderedDict[SchedulerRequestState, None] = OrderedDict()  # those with steps left to dispatch
+        self._in_flight: dict[int, list[SchedulerRequestState]] = {}  # batches by step id
+        self._num_live = 0
+        self._ending: list[SchedulerRequestState] = []  # finished, but an output in flight names them
+        self._draining: list[SchedulerRequestState] = []  # reported, but a load still writes to their pages
+        self._finished_for_engine: set[str] = set()
+        self._finished_for_workers: set[str] = set()
+
+    @abstractmethod
+    def runs_whole(self, request: DiffusionRequest) -> bool:
+        """Whether one scheduler step computes all of `request`, rather than one denoising step."""
+
+    # Requests come and go.
+
+    def add_request(self, request: DiffusionRequest, *, alone: bool = False, needs_room: bool = False) -> str:
+        """Queue a planned request. With `alone` it never shares a forward.
+
+        With `needs_room` it is alone too, and the pool shrinks to its own pages whenever it runs.
+        """
+        request_id = request.request_id
+        sampling = request.sampling_params
+        if not isinstance(request_id, str) or not request_id:
+            raise ValueError("a request id must be a non-empty string")
+        if request_id in self._states or any(state.request_id == request_id for state in self._draining):
+            raise ValueError(f"request id {request_id!r} is in use")
+        steps = max(1, request.total_steps)
+        work = request.plan.step_tokens
+        if self.runs_whole(request):
+            work *= steps
+            steps = 1
+        elif not 0 <= sampling.step_index < sampling.num_steps:
+            raise ValueError(f"cannot start at step {sampling.step_index} of {sampling.num_steps}")
+        key = self.key_class.from_request(request, self.capacity.per_row_fields)
+        state = SchedulerRequestState(
+            request_id,
+            request,
+            key,
+            queued_at=time.monotonic(),
+            diffusion_kv_requests=request.diffusion_kv_requests,
+            arrival=next(self._arrivals),
+            lane=self._queue.join_lane(request_id if alone or needs_room else key),
+            cycles_left=steps,
+            cycle_work=work,
+            last_served=self._work_clock,
+            pages_needed=self.allocator.pages_needed(request.diffusion_kv_requests),
+            needs_room=needs_room,
+        )
+        request.diffusion_kv_requests = ()  # the workers have no use for them
+        self._states[request_id] = state
+        self._by_age[state] = None
+        self._queue.add(state)
+        self._num_live += 1
+        self._batch_is_stale = True
+        if reason := self.allocator.why_too_large(state):
+            self._finish(state, Status.FINISHED_ERROR, reason, "InvalidRequestError")
+            self._free_finished()
+        return request_id
+
+    def finish_requests(self, request_ids: str | Iterable[str], status: Status, error: str | None = None) -> None:
+        """End requests from outside. Unknown and finished ids are ignored."""
+        if not Status.is_finished(status):
+            raise ValueError(f"{status.name} is not a terminal status")
+        if isinstance(request_ids, str):
+            request_ids = [request_ids]
+        for request_id in request_ids:
+            if state := self._states.get(request_id):
+                self._finish(state, status, error)
+        self._free_finished()
+
+    def preempt_request(self, request_id: str) -> bool:
+        """Send a running request to the front of the queue. It keeps its latents and pages."""
+        state = self._states.get(request_id)
+        if state is None or state not in self._batch or self.transfers.is_loading(state.allocation):
+            return False
+        self._batch.remove(state)
+        self._preempt(state, front=True)
+        self._batch_is_stale = True
+        return True
+
+    def release_pages(self, request_ids: Iterable[str]) -> None:
+        """For requests that have only their decode left, which reads no page and may take long."""
+        for request_id in request_ids:
+            if (state := self.get_live_state(request_id)) and state.allocation:
+                self.allocator.evict(state)
+                self._batch_is_stale = True
+
+    def pop_finished(self) -> set[str]:
+        """The requests that have ended since the previous call. The engine owes each its last output."""
+        finished = self._finished_for_engine
+        self._finished_for_engine = set()
+        return finished
+
+    take_due = pop_finished  # its name in release 0.1.0
+
+    def pop_request_state(self, request_id: str) -> SchedulerRequestState:
+        """Forget a request that `pop_finished` has named, which frees its id. Its `req` can be added again."""
+        state = self._states.pop(request_id)
+        state.req.diffusion_kv_requests = state.diffusion_kv_requests
+        return state
+
+    def give_away_waiting(self) -> DiffusionRequest | None:
+        """Remove the best request that has not begun here, so that an idle replica can run it."""
+        for state in self._queue.best(2 * self.od_config.max_resident_requests):
+            if state.status is Status.WAITING and state.allocation is None:
+                self._remove(state)
+                return self.pop_request_state(state.request_id).req
+        return None
+
+    def give_away_all(self) -> list[tuple[DiffusionRequest, Status]]:
+        """After the workers have died: every request that has had no last output. Call `initialize` next."""
+        states = map(self.pop_request_state, list(self._states))
+        return [(state.req, state.status) for state in states]
+
+    # What the engine may ask.
+
+    def get_request_state(self, request_id: str) -> SchedulerRequestState | None:
+        return self._states.get(request_id)
+
+    def get_live_state(self, request_id: str) -> SchedulerRequestState | None:
+        """The request's state, unless it is unknown or has finished."""
+        state = self._states.get(request_id)
+        return None if state is None or state.is_finished() else state
+
+    def has_requests(self) -> bool:
+        return self._num_live > 0
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the workers have something to be told, even if there is nothing to run."""
+        return bool(self._finished_for_workers or self.transfers.has_news)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._queue)
+
+    @property
+    def num_running(self) -> int:
+        return self._num_live - len(self._queue)
+
+    @property
+    def backlog(self) -> int:
+        """The tokens still to compute for all live requests, including those in flight."""
+        dispatched = sum(state.cycle_work for batch in self._in_flight.values() for state in batch)
+        return self._queue.work + dispatched + sum(state.remaining_work for state in self._batch)
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "running": self.num_running,
+            "waiting": self.num_waiting,
+            "kv_pages_total": self.allocator.num_pages * len(self.allocator.pools),
+            "kv_pages_in_use": self.allocator.num_held,
+            **self._counters,
+        }
+
+    def forget_history(self) -> None:
+        """Zero the counters and empty the prefix cache."""
+        self._counters = dict.fromkeys(self._counters, 0)
+        self.allocator.reset_prefix_cache()
+
+    def admission_wait(self, now: float) -> float:
+        """Seconds for which scheduling should hold off so that a burst can gather."""
+        return 0.0
+
+    # Scheduling.
+
     def schedule(self) -> DiffusionSchedulerOutput:
-        step_id = self._next_step_id
-        self._next_step_id += 1
+        """The batch is picked again only when something has changed, so a steady step ignores the queue."""
         overdue = self._overdue()
-        new: list[NewRequestData] = []
-        if self._batch_is_stale or overdue is not None:
+        new = []
+        if self._batch_is_stale or overdue:
             self._pick_batch(overdue)
             cached = [state.request_id for state in self._batch if state.installed]
             new = [self._install(state) for state in self._batch if not state.installed]
-            self._batch_is_stale = bool(new) or overdue is not None or not self._batch
+            self._batch_is_stale = bool(new or overdue or not self._batch)
         else:
             cached = [state.request_id for state in self._batch]
-        prefetched = self._prefetch() if self.loads.lender is not None else None
         output = DiffusionSchedulerOutput(
-            step_id,
+            self._next_step_id,
             new,
             CachedRequestData(cached),
-            self._finished_ids,
+            self._finished_for_workers,
             self.num_running,
             self.num_waiting,
-            self._evicted_ids,
         )
-        self._finished_ids, self._evicted_ids = set(), set()
-        output.kv_pool_pages = self._resized_to
-        self._resized_to = None
-        if self.loads.has_news:
-            self.loads.describe(output)
-        if prefetched is not None and prefetched.req.kv_sender_info is not None:
-            output.kv_prefetch_job = {
-                "request_id": prefetched.request_id,
-                "kv_sender_info": prefetched.req.kv_sender_info,
-            }
-        self._count_dispatch(step_id)
+        self._next_step_id += 1
+        self._finished_for_workers = set()
+        if self._pin_on_sender is not None:
+            output.kv_prefetch_job = self._prefetch()
+        self.allocator.describe(output)
+        if self._batch:
+            self._record_dispatch(output.step_id)
         return output
 
     def poll_output(self) -> DiffusionSchedulerOutput:
@@ -78,9 +270,124 @@ class BaseScheduler(RequestLedger):
             kv_poll_only=True,
         )
 
-    def admission_wait(self, now: float) -> float:
-        """Seconds for which scheduling should hold off so that a burst can gather."""
-        return 0.0
+    def _overdue(self) -> SchedulerRequestState | None:
+        """The oldest request, if it has waited for as long as `AGEING_RATIO` allows."""
+        oldest = next(iter(self._by_age), None)
+        if oldest is None or oldest.status is Status.RUNNING:
+            return None
+        waited = self._work_clock - oldest.last_served
+        return oldest if waited >= AGEING_RATIO * oldest.cycle_work else None
+
+    def _pick_batch(self, overdue: SchedulerRequestState | None) -> None:
+        """Choose a leader, and fill the forward behind it. If the leader must wait for pages, so does everyone."""
+        previous = self._batch
+        self._batch = []
+        leader = overdue or self._best_leader(previous)
+        if leader is not None and self._try_resize_pool(leader):
+            self._fill_behind(leader, previous)
+        for state in self._batch:
+            self._queue.discard(state)
+            state.status = Status.RUNNING
+        for state in set(previous).difference(self._batch):
+            self._preempt(state)
+
+    def _best_leader(self, running: list[SchedulerRequestState]) -> SchedulerRequestState | None:
+        """The head of the queue. The pool cannot grow during a decode, and meanwhile those that fit it go first."""
+        best = next(iter(self._queue.best(1, running=running)), None)
+        num_pages = self.allocator.num_pages
+        if best is None or best.pages_needed <= num_pages or not self._is_decoding():
+            return best
+        candidates = self._queue.best(self.od_config.max_resident_requests, running=running)
+        return next((state for state in candidates if state.pages_needed <= num_pages), None)
+
+    def _is_decoding(self) -> bool:
+        """Whether some request has had all its steps dispatched and has not ended yet."""
+        return self._num_live > len(self._by_age)
+
+    def _try_resize_pool(self, leader: SchedulerRequestState) -> bool:
+        """Give the pool the size that `leader` runs with, which empties it. Returns False if `leader` must wait."""
+        wanted = self.allocator.pool_size_for(leader, self._by_age)
+        current = self.allocator.num_pages
+        if wanted == current:
+            return True
+        if self._in_flight or self.transfers.in_flight:
+            return False
+        if wanted > current and self._is_decoding():  # growing now would take the memory that the decode was promised
+            return leader.pages_needed <= current
+        return self.allocator.try_resize(wanted)
+
+    def _fill_behind(self, leader: SchedulerRequestState, running: list[SchedulerRequestState]) -> None:
+        limit = self.od_config.max_num_seqs
+        tokens, allocation = self.allocator.price(leader)
+        if not self.allocator.admit(leader, allocation) and not self._evict_for(leader):
+            return
+        self._batch.append(leader)
+        for state in self._queue.best(self.od_config.max_resident_requests + limit, leader.lane, running):
+            # Once a forward is efficient, nobody may more than double what those in it wait for.
+            room = min(self.capacity.token_budget, 2 * max(tokens, self.capacity.efficient_tokens)) - tokens
+            if len(self._batch) == limit or room <= 0:
+                break
+            if state is leader or state.req.plan.step_tokens > room:
+                continue
+            cost, allocation = self.allocator.price(state)
+            if cost <= room and self.allocator.admit(state, allocation):
+                self._batch.append(state)
+                tokens += cost
+
+    def _evict_for(self, leader: SchedulerRequestState) -> bool:
+        """Take pages from the worst-placed holders until `leader` fits. What is in flight has to return first."""
+        if self._in_flight:
+            return False
+        for victim in sorted(self.allocator.residents, key=self._queue.rank_of, reverse=True):
+            if victim in self._by_age and not self.transfers.is_loading(victim.allocation):
+                self.allocator.evict(victim)
+                _, allocation = self.allocator.price(leader)
+                if self.allocator.admit(leader, allocation):
+                    return True
+        return False
+
+    def _preempt(self, state: SchedulerRequestState, *, front: bool = False) -> None:
+        self._queue.add(state, front=front)
+        state.status = Status.PREEMPTED
+        state.last_served = self._work_clock
+        self._counters["preemptions"] += 1
+
+    def _install(self, state: SchedulerRequestState) -> NewRequestData:
+        state.admitted_at = state.admitted_at or time.monotonic()
+        metadata = self.allocator.install(state)
+        if metadata is not None:
+            for parts in (metadata.sequences, metadata.contexts):
+                self._counters["prefix_hit_tokens"] += sum(part.cached_prefix_len for part in parts)
+        return NewRequestData.from_state(state, diffusion_kv_metadata=metadata)
+
+    def _prefetch(self) -> KVPrefetchJob | None:
+        """While others run, start copying the prefix of the head of the queue."""
+        if not self._batch or not self._queue or self.transfers.in_flight:
+            return None
+        [head] = self._queue.best(1)
+        sender = head.req.kv_sender_info
+        if head.status is not Status.WAITING or head.allocation or sender is None:
+            return None
+        allocation = self.allocator.lay_out(head.diffusion_kv_requests)
+        # Workers close a sender when its loads end, so one without loads must not be opened.
+        if self.allocator.reserve(head, allocation, prefetch=True) and allocation.load_ids:
+            return {"request_id": head.request_id, "kv_sender_info": sender}
+        return None
+
+    def _record_dispatch(self, step_id: int) -> None:
+        self._in_flight[step_id] = self._batch.copy()
+        work = 0
+        for state in self._in_flight[step_id]:
+            state.last_step_id = step_id
+            work += state.cycle_work
+            state.cycles_left -= 1
+            if not state.cycles_left:
+                del self._by_age[state]
+                self._batch.remove(state)
+                self._batch_is_stale = True
+        self._work_clock += work
+
+    # Accounting.
 
     def update_from_output(
         self,
@@ -88,52 +395,49 @@ class BaseScheduler(RequestLedger):
         runner_output: BaseRunnerOutput,
         loads: Mapping[str, bool] | None = None,
     ) -> set[str]:
-        """Account for a returned output. Returns the ids whose last output is now due."""
+        """Account for a returned output, and return `pop_finished()`. Outputs return in the order they left."""
         if loads:
-            self.loads.end(loads)
+            self._counters["kv_pages_received"] += self.transfers.end(loads)
         batch = [] if scheduler_output.kv_poll_only else self._in_flight.pop(scheduler_output.step_id, [])
         entry_of = runner_output.get_request_output
-        if scheduler_output.scheduled_new_reqs:
-            self._publish(batch, {new.request_id for new in scheduler_output.scheduled_new_reqs}, runner_output)
+        for new in scheduler_output.scheduled_new_reqs:
+            self._publish_pages(new.request_id, entry_of(new.request_id))
         for state in batch:
             entry = entry_of(state.request_id)
             if entry is None or entry.finished or entry.result is not None or entry.step_index is None:
                 self._apply(state, entry)
-            else:
+            else:  # an ordinary step
                 state.step_index = entry.step_index
         if self._ending or self._draining:
-            self._settle()
-        return self.take_due()
+            self._free_finished()
+        return self.pop_finished()
 
     def update_from_decode(self, step_id: int, entry: RunnerOutput) -> bool:
-        """Account for a decode that outlasted the cycle `step_id`. Returns whether anyone still wants it."""
-        state = self._states.get(entry.request_id)
-        if state is None or state.is_finished() or state.last_step_id != step_id:
+        """Account for a decode that outlasted the scheduler step `step_id`. Returns whether anyone still wants it."""
+        state = self.get_live_state(entry.request_id)
+        if state is None or state.last_step_id != step_id:
             return False
         self._apply(state, entry)
-        self._settle()
+        self._free_finished()
         return True
 
-    def _publish(self, batch: list[SchedulerRequestState], new_ids: set[str], output: BaseRunnerOutput) -> None:
-        for state in batch:
-            if state.request_id in new_ids and state.allocation is not None:
-                entry = output.get_request_output(state.request_id)
-                result = entry.result if entry else None
-                failed = entry is None or (result is not None and (result.aborted or result.error is not None))
-                self.allocator.end_writing(state.allocation, succeeded=not failed)
+    def _publish_pages(self, request_id: str, entry: RunnerOutput | None) -> None:
+        if (state := self._states.get(request_id)) and state.allocation:
+            result = entry and entry.result
+            failed = entry is None or (result and (result.aborted or result.error is not None))
+            self.allocator.end_writing(state.allocation, succeeded=not failed)
         self._batch_is_stale = True  # others may have been waiting for these pages
 
     def _apply(self, state: SchedulerRequestState, entry: RunnerOutput | None) -> None:
-        result = entry.result if entry else None
         if entry is None:
             self._finish(state, Status.FINISHED_ERROR, "the worker returned nothing for this request")
-        elif result is not None and result.aborted:
+        elif entry.result and entry.result.aborted:
             self._finish(state, Status.FINISHED_ABORTED)
-        elif result is not None and result.error is not None:
-            self._finish(state, Status.FINISHED_ERROR, result.error, result.error_type)
+        elif entry.result and entry.result.error is not None:
+            self._finish(state, Status.FINISHED_ERROR, entry.result.error, entry.result.error_type)
         elif self.runs_whole(state.req):
-            missing = "the worker returned no result for this request"
-            self._finish(state, Status.FINISHED_ERROR if result is None else Status.FINISHED_COMPLETED, missing)
+            status = Status.FINISHED_COMPLETED if entry.result else Status.FINISHED_ERROR
+            self._finish(state, status, "the worker returned no result for this request")
         elif entry.step_index is None:
             self._finish(state, Status.FINISHED_ERROR, "the worker returned no step index for this request")
         else:
@@ -141,177 +445,38 @@ class BaseScheduler(RequestLedger):
             if entry.finished:
                 self._finish(state, Status.FINISHED_COMPLETED)
 
-    def _overdue(self) -> SchedulerRequestState | None:
-        oldest = next(iter(self._by_age), None)
-        if oldest is None or oldest.status is Status.RUNNING:
-            return None
-        return oldest if self._work_clock - oldest.last_served >= AGEING_RATIO * oldest.cycle_work else None
-
-    def _pick_batch(self, overdue: SchedulerRequestState | None) -> None:
-        previous, self._batch = self._batch, []
-        leader = overdue or self._best_leader(previous)
-        if leader is not None and self._try_resize_pool(leader):
-            self._fill_behind(leader, previous)
-        for state in self._batch:
-            self._queue.discard(state)
-            state.status = Status.RUNNING
-        chosen = set(self._batch)
-        for state in previous:
-            if state not in chosen:
-                self._queue.add(state)
-                self._pass_over(state)
-
-    def _best_leader(self, running: list[SchedulerRequestState]) -> SchedulerRequestState | None:
-        """The head of the queue. The pool cannot grow during a decode, and meanwhile those that fit it go first."""
-        best = next(iter(self._queue.best(1, running=running)), None)
-        num_pages = self.allocator.num_pages
-        if best is None or best.pages_needed <= num_pages or not self._is_decoding:
-            return best
-        candidates = self._queue.best(self.od_config.max_resident_requests, running=running)
-        return next((state for state in candidates if state.pages_needed <= num_pages), None)
-
-    def _fill_behind(self, leader: SchedulerRequestState, running: list[SchedulerRequestState]) -> None:
-        """Pack `leader` and whoever fits behind it. If it must wait for pages, so does everyone."""
-        limit, budget = self.od_config.max_num_seqs, self.capacity.token_budget
-        tokens, allocation = self._price(leader)
-        if not self._admit(leader, allocation) and not self._evict_for(leader):
+    def _finish(
+        self, state: SchedulerRequestState, status: Status, error: str | None = None, error_type: str | None = None
+    ) -> None:
+        if state.is_finished():
             return
-        self._batch.append(leader)
-        for state in self._queue.best(self.od_config.max_resident_requests + limit, leader.lane, running):
-            # Once a forward is efficient, nobody may more than double what those in it wait for.
-            room = min(budget, 2 * max(tokens, self.capacity.efficient_tokens)) - tokens
-            if len(self._batch) == limit or room <= 0:
-                break
-            if state is leader or state.req.plan.step_tokens > room:
-                continue
-            cost, allocation = self._price(state)
-            if cost <= room and self._admit(state, allocation):
-                self._batch.append(state)
-                tokens += cost
+        self._remove(state)
+        state.status = status
+        if status is Status.FINISHED_ERROR:
+            state.error = error or "the request failed"
+            state.error_type = error_type
+        self._finished_for_workers.add(state.request_id)
+        self._ending.append(state)
 
-    def _try_resize_pool(self, leader: SchedulerRequestState) -> bool:
-        """Give the pool the size that `leader` runs with, which empties it. Returns False if `leader` must wait."""
-        wanted, current = self._pool_pages_for(leader), self.allocator.num_pages
-        if wanted == current:
-            return True
-        if self._in_flight or self.loads.in_flight:
-            return False
-        if wanted > current and self._is_decoding:  # growing now would take the memory that the decode was promised
-            return leader.pages_needed <= current
-        for state in list(self._residents):
-            self._evict(state)
-        self.allocator.forget_content()
-        if self.allocator.num_held:  # another replica is still copying them
-            return False
-        self.allocator.resize(wanted)
-        self._resized_to = wanted
-        return True
+    def _remove(self, state: SchedulerRequestState) -> None:
+        self._queue.discard(state)
+        self._queue.leave_lane(state.lane)
+        self._by_age.pop(state, None)
+        if state in self._batch:
+            self._batch.remove(state)
+        self._num_live -= 1
+        self._batch_is_stale = True
 
-    def _pool_pages_for(self, leader: SchedulerRequestState) -> int:
-        usual, current = self.capacity.num_pages, self.allocator.num_pages
-        if leader.needs_room:
-            return max(1, leader.pages_needed)
-        if leader.pages_needed > max(usual, current):
-            return min(self.capacity.max_pages, leader.pages_needed + usual // 4)  # with room for short jobs to pass
-        if current > usual:
-            begun = (state for state in self._by_age if state is leader or state.admitted_at is not None)
-            if any(state.pages_needed > usual for state in begun):
-                return current  # a long prefix is dear to write again, so it stays while its request runs
-        return usual
-
-    def _price(self, state: SchedulerRequestState) -> tuple[int, Allocation]:
-        """What it adds to this cycle: its step, and on admission its encoders and the prefix that is not cached."""
-        plan = state.req.plan
-        allocation = state.allocation or self.allocator.lay_out(state.diffusion_kv_requests)
-        if state.installed:
-            return plan.step_tokens, allocation
-        prefill = self.allocator.tokens_to_write(allocation)
-        stored = sum(extent.tokens for extent in allocation.extents)
-        encode = plan.encode_tokens * prefill // stored if stored else plan.encode_tokens
-        return plan.step_tokens + prefill + encode, allocation
-
-    def _admit(self, state: SchedulerRequestState, allocation: Allocation) -> bool:
-        if state.allocation is None and (
-            self.allocator.is_being_written(allocation) or not self._reserve(state, allocation)
-        ):
-            return False
-        if not state.installed:
-            self.allocator.begin_writing(allocation)
-        return True
-
-    def _evict_for(self, leader: SchedulerRequestState) -> bool:
-        """Take pages from the worst-placed holders until `leader` fits. What is in flight has to return first."""
-        if self._in_flight:
-            return False
-        unfinished = (state for state in self._residents if state.cycles_left and not state.is_finished())
-        idle = (state for state in unfinished if not self.loads.is_loading(state.allocation))
-        for victim in sorted(idle, key=lambda state: state.rank or self._queue.rank_of(state), reverse=True):
-            self._evict(victim)
-            if self._admit(leader, self._price(leader)[1]):
-                return True
-        return False
-
-    def _install(self, state: SchedulerRequestState) -> NewRequestData:
-        allocation = state.allocation
-        assert allocation is not None
-        state.installed = True
-        state.admitted_at = state.admitted_at or time.monotonic()
-        self.loads.require(allocation)
-        page_size = self.allocator.page_size
-        self.prefix_hit_tokens += sum(min(extent.tokens, extent.cached * page_size) for extent in allocation.extents)
-        metadata = self.allocator.snapshot(state.request_id, allocation) if allocation.extents else None
-        return NewRequestData.from_state(state, diffusion_kv_metadata=metadata)
-
-    def _prefetch(self) -> SchedulerRequestState | None:
-        """While others run, start copying the prefix of the head of the queue."""
-        for head in self._queue.best(1) if self._batch and not self.loads.in_flight else ():
-            if head.status is Status.WAITING and head.allocation is None and head.req.kv_sender_info is not None:
-                allocation = self.allocator.lay_out(head.diffusion_kv_requests)
-                if not self.allocator.is_being_written(allocation) and self._reserve(head, allocation, ahead=True):
-                    return head if allocation.load_ids else None  # workers close a sender when its loads end
-        return None
-
-    def _count_dispatch(self, step_id: int) -> None:
-        batch = self._batch
-        if not batch:
-            return
-        self._in_flight[step_id] = batch
-        work, exhausted = 0, False
-        for state in batch:
-            state.last_step_id = step_id
-            work += state.cycle_work
-            state.cycles_left -= 1
-            if not state.cycles_left:
-                exhausted = True
-                del self._by_age[state]
-        self._work_clock += work
-        if exhausted:
-            self._batch = [state for state in batch if state.cycles_left]
-            self._batch_is_stale = True
-
-
-class StepScheduler(BaseScheduler):
-    """One denoising step per cycle, so requests join and leave at every step."""
-
-    key_class = StepBatchSamplingParamsKey
-
-    def runs_whole(self, request: DiffusionRequest) -> bool:
-        return not request.use_step_execution
-
-
-class RequestScheduler(BaseScheduler):
-    """One whole pipeline call per cycle."""
-
-    key_class = RequestBatchSamplingParamsKey
-
-    def runs_whole(self, request: DiffusionRequest) -> bool:
-        return True
-
-    def admission_wait(self, now: float) -> float:
-        config = self.od_config
-        wait = config.request_batch_max_wait_ms / 1000
-        if not wait or self.num_running or not 0 < self.num_waiting < config.max_num_seqs:
-            return 0.0
-        quiet = min(0.3, wait / 2) if config.data_parallel_size > 1 else min(0.05, wait / 5)
-        oldest, newest = next(iter(self._by_age)), next(reversed(self._by_age))
-        return max(0.0, min(oldest.queued_at + wait, newest.queued_at + quiet) - now)
+    def _free_finished(self) -> None:
+        """Report the finished requests that no output in flight names, and free the pages that no load writes."""
+        for state in self._ending.copy():
+            if state.last_step_id not in self._in_flight:
+                self._ending.remove(state)
+                self._draining.append(state)
+                self._finished_for_engine.add(state.request_id)
+        for state in self._draining.copy():
+            if not self.transfers.is_loading(state.allocation):
+                self._draining.remove(state)
+                if state.allocation:
+                    self.allocator.release(state)
+                    self._batch_is_stale = True

@@ -1,14 +1,13 @@
-"""The scheduler's record of a request, and the capacity that it shares out."""
+"""The scheduler's records: a request, the pages that it holds, and the capacity that all requests share."""
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from calotype.kv import SEQUENCE_ROLE, DiffusionKVRequest
+from calotype.kv import SEQUENCE_ROLE, DiffusionKVRequest, KVContext
 from calotype.request import DiffusionRequest
-from calotype.scheduler.allocator import Allocation
-from calotype.scheduler.keys import RequestBatchSamplingParamsKey, StepBatchSamplingParamsKey
+from calotype.scheduler.keys import BatchKey
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,39 @@ class Capacity:
     cache_roles: tuple[str, ...] = (SEQUENCE_ROLE,)
     per_row_fields: frozenset[str] = frozenset()
     max_pages: int = 0
+
+
+@dataclass(eq=False)
+class BlockRange:
+    """The pages that store one sequence or context.
+
+    The first `cached` pages need no writing: they are in the prefix cache, or an earlier range of the same request
+    writes them in the same forward. The next `received` pages are copied from another replica.
+    """
+
+    source: DiffusionKVRequest | KVContext
+    group: int
+    role: str
+    tokens: int
+    hashes: tuple[bytes, ...]
+    target_len: int = 0  # the tokens that every step computes behind the stored ones
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0
+    received: int = 0
+
+    def receive(self, count: int) -> tuple[int, ...]:
+        """Note that `count` pages will come from another replica. Returns the pages to copy them into."""
+        self.received = count
+        return tuple(self.pages[self.cached : self.cached + count])
+
+
+@dataclass(eq=False)
+class Allocation:
+    """All pages of one request: its sequences first, then its contexts."""
+
+    ranges: list[BlockRange]
+    generation: int = 0  # zero until the pages are reserved
+    load_ids: set[str] = field(default_factory=set)  # its copies from another replica
 
 
 class DiffusionRequestStatus(enum.IntEnum):
@@ -45,7 +77,7 @@ class SchedulerRequestState:
 
     request_id: str
     req: DiffusionRequest
-    sampling_params_key: StepBatchSamplingParamsKey | RequestBatchSamplingParamsKey | None = None
+    sampling_params_key: BatchKey | None = None
     status: DiffusionRequestStatus = DiffusionRequestStatus.WAITING
     error: str | None = None
     queued_at: float = 0.0
@@ -56,8 +88,8 @@ class SchedulerRequestState:
     step_index: int | None = None
     arrival: int = 0
     lane: int = 0  # requests of one lane may share a forward; cheaper to compare than keys
-    cycles_left: int = 1  # not yet dispatched
-    cycle_work: int = 1  # tokens that one cycle computes for it
+    cycles_left: int = 1  # the scheduler steps that have not been dispatched yet
+    cycle_work: int = 1  # the tokens that one scheduler step computes for it
     last_step_id: int = -1  # of the newest output that names it
     last_served: int = 0  # the scheduler's work clock when it last ran, or arrived
     allocation: Allocation | None = None
@@ -71,5 +103,8 @@ class SchedulerRequestState:
 
     @property
     def remaining_work(self) -> int:
-        plan = self.req.plan
-        return self.cycles_left * self.cycle_work + plan.decode_tokens + (0 if self.installed else plan.encode_tokens)
+        """The tokens still to compute, with the encoders and the decoder counted as tokens too."""
+        work = self.cycles_left * self.cycle_work + self.req.plan.decode_tokens
+        if not self.installed:
+            work += self.req.plan.encode_tokens
+        return work

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calotype.config import DiffusionConfig
-from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
 from calotype.handle import MemfdAddress, TensorHandle
 from calotype.ipc import export
 from calotype.ipc import messages as m
 from calotype.ipc.sockets import connect_dealer
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, Media, RequestOutput, RunnerOutput
 from calotype.request import DiffusionRequest
+from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
 from tests.lifecycle.faults import PATIENCE
 from tests.support import SMALL
 

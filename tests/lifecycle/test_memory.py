@@ -1,19 +1,11 @@
 """Running out of memory, and output that is not finite. The `calm` fixture checks that memory comes back."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import calotype
-from calotype.engine.desk import Desk
-from calotype.engine.replica import Replica
-from calotype.engine.ticket import Ticket
-from calotype.ipc.messages import StepDone
-from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
 from tests.lifecycle.faults import LARGE, PATIENCE, submit_together
 from tests.support import SMALL, assert_close, assert_matches, media, oracle, stock
-from tests.test_scheduler import make_request, make_scheduler
 
 OOM = "run out of memory"
 STAGES = [("encode", SMALL), ("step", SMALL), ("decode", SMALL), ("decode", LARGE)]
@@ -48,20 +40,6 @@ def test_the_pool_shrinks_before_a_request_fails(calm, qwen, stage, size):
     assert client.stats()["kv_pages_total"] == 1
     assert_matches(client, qwen, "after", **SMALL)
     assert client.stats()["kv_pages_total"] == usual_pages
-
-
-def test_a_request_that_is_aborted_just_after_running_out_of_memory_does_not_run_again():
-    scheduler = make_scheduler()
-    replica = Replica(0, scheduler, executor=mock.Mock())
-    ticket = Ticket(make_request("a", steps=9, seed=0))
-    desk = Desk([replica], {"a": ticket})
-    desk.place(ticket)
-    failing, behind_it = replica.dispatch(), replica.dispatch()
-    ran_out = RunnerOutput("a", None, True, DiffusionOutput(error="no memory", out_of_memory=True))
-    desk.account(replica, StepDone(failing.step_id, BatchRunnerOutput([ran_out])))
-    desk.abort([ticket])
-    desk.account(replica, StepDone(behind_it.step_id, BatchRunnerOutput([])))
-    assert ticket.done and not scheduler.has_requests()
 
 
 def test_tiling_is_not_advised_to_a_request_that_has_it(calm):

@@ -1,0 +1,165 @@
+"""Which replica runs each request, and whether a request that did not succeed runs again."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from calotype.engine.output_processor import OutputProcessor, RequestTracker
+from calotype.engine.replica import Health, Replica
+from calotype.errors import GenerationError, InvalidRequestError
+from calotype.outputs import DiffusionOutput
+from calotype.request import DiffusionRequest
+from calotype.scheduler import DiffusionRequestStatus as Status
+from calotype.scheduler.kv_transfer import PinnedBlocks
+
+logger = logging.getLogger(__name__)
+
+
+class RequestRouter:
+    """Used by the core's thread alone."""
+
+    def __init__(self, replicas: Sequence[Replica], outputs: OutputProcessor) -> None:
+        self.asleep = False
+        self._replicas = replicas
+        self._outputs = outputs
+        self._trackers = outputs.trackers
+
+        # What has happened to unfinished requests, which decides whether and how they run again.
+        self._aborted: set[RequestTracker] = set()
+        self._needs_room: set[RequestTracker] = set()  # they have run out of memory once
+        self._suspects: dict[RequestTracker, int] = {}  # they were running in a crash: how often they were alone
+
+    def set_asleep(self, asleep: bool) -> None:
+        """While the engine is asleep, every request is refused."""
+        self.asleep = asleep
+
+    def has_suspect(self, replica: Replica) -> bool:
+        return bool(self._suspects) and any(tracker.replica == replica.index for tracker in self._suspects)
+
+    def place(self, tracker: RequestTracker, replica: Replica | None = None) -> None:
+        """Queue a request on `replica`, or else on the best one. A suspect will run alone."""
+        if self.asleep:
+            self._fail(tracker, InvalidRequestError("the engine is asleep; call wake_up()"))
+            return
+        request = tracker.request
+        if tracker.pinned is not None:
+            replica = self._replicas[tracker.pinned]
+        replica = replica or self._choose_replica(request)
+        request.kv_sender_info = self._choose_sender(replica, request)
+        try:
+            replica.scheduler.add_request(
+                request, alone=tracker in self._suspects, needs_room=tracker in self._needs_room
+            )
+        except (ValueError, TypeError) as error:
+            self._fail(tracker, InvalidRequestError(str(error)))
+            return
+        tracker.on_placed(replica.index)
+        self.finish(replica, replica.scheduler.pop_finished())  # it may be too large for this replica
+
+    def _choose_replica(self, request: DiffusionRequest) -> Replica:
+        """The one with the least work ahead, counting the prefix that it would have to get."""
+        usable = [replica for replica in self._replicas if replica.is_ready]
+        if not usable:
+            usable = [replica for replica in self._replicas if replica.health is not Health.GIVEN_UP]
+        if len(usable) == 1:
+            return usable[0]
+        return min(usable, key=lambda replica: replica.scheduler.backlog + replica.uncached_tokens(request))
+
+    def _choose_sender(self, receiver: Replica, request: DiffusionRequest) -> dict[str, Any] | None:
+        """How to reach the replica that holds more of the request's prefix than `receiver` does, if any."""
+        if len(self._replicas) == 1:
+            return None
+        senders = [replica for replica in self._replicas if replica.sender_info]
+        best = min([receiver, *senders], key=lambda replica: replica.uncached_tokens(request))
+        return None if best is receiver else best.sender_info
+
+    def pin_on_sender(self, sender_info: dict[str, Any], hashes: Sequence[bytes]) -> PinnedBlocks | None:
+        """Pin pages on the chosen sender, unless it has restarted or slept since it was chosen."""
+        sender = self._replicas[sender_info["replica"]]
+        if sender.sender_info != sender_info:
+            return None
+        return sender.scheduler.allocator.pin(hashes)
+
+    def rebalance(self) -> None:
+        """An idle replica takes over a request that is still waiting on the busiest one."""
+        for idle in self._replicas:
+            if not idle.is_ready or idle.scheduler.has_requests():
+                continue
+            occupied = [replica for replica in self._replicas if replica.is_busy or not replica.is_ready]
+            queues = [replica.scheduler for replica in occupied if replica.scheduler.num_waiting]
+            busiest = max(queues, key=lambda scheduler: scheduler.backlog, default=None)
+            if busiest and (request := busiest.give_away_waiting()):
+                self.place(self._trackers[request.request_id], idle)
+
+    def abort(self, trackers: Iterable[RequestTracker]) -> None:
+        for tracker in trackers:
+            if not tracker.done and tracker.replica is not None:
+                self._aborted.add(tracker)
+                replica = self._replicas[tracker.replica]
+                replica.abort(tracker.request_id)
+                self.finish(replica, replica.scheduler.pop_finished())
+
+    def finish(self, replica: Replica, request_ids: Iterable[str]) -> None:
+        """End the requests that the replica's scheduler has reported as finished."""
+        for request_id in request_ids:
+            state = replica.remove_request(request_id)
+            tracker = self._trackers[request_id]
+            result = tracker.result or DiffusionOutput()
+            if state.status is Status.FINISHED_COMPLETED:
+                self._end(tracker, result)
+            elif state.status is Status.FINISHED_ABORTED:
+                self._end(tracker, DiffusionOutput(aborted=True))
+            else:
+                failure = DiffusionOutput(error=state.error, error_type=state.error_type)
+                self._retry_or_end(replica, tracker, failure, result.out_of_memory)
+
+    def requeue(
+        self, replica: Replica, running: Collection[str], blamed: Collection[str], cause: str, out_of_memory: bool
+    ) -> None:
+        """Run a failed replica's requests again, except for those `blamed`, which are known to be at fault."""
+        orphans = replica.scheduler.give_away_all()
+        replica.scheduler.initialize(replica.scheduler.capacity)
+        for request, status in orphans:
+            tracker = self._trackers[request.request_id]
+            if request.request_id in running:
+                self._suspects.setdefault(tracker, 0)
+                if len(running) == 1:
+                    self._suspects[tracker] += 1
+            if status is Status.FINISHED_ABORTED:
+                self._end(tracker, DiffusionOutput(aborted=True))
+            elif tracker.result is not None:
+                self._end(tracker, tracker.result)
+            elif request.request_id in blamed:
+                self._retry_or_end(replica, tracker, DiffusionOutput.from_error(GenerationError(cause)), out_of_memory)
+            elif self._suspects.get(tracker) == 2:
+                message = f"this request has twice stopped a worker while running alone: {cause}"
+                self._fail(tracker, GenerationError(message))
+            else:
+                self.place(tracker)
+
+    def _retry_or_end(
+        self, replica: Replica, tracker: RequestTracker, failure: DiffusionOutput, out_of_memory: bool
+    ) -> None:
+        """Every failed run comes here. One that ran out of memory gets a second, if the pool has memory to give up."""
+        may_retry = out_of_memory and tracker not in self._needs_room and tracker not in self._aborted
+        if may_retry and replica.scheduler.allocator.can_make_room_for(tracker.request.diffusion_kv_requests):
+            logger.info("request %s is short of memory, so the K/V pool shrinks while it runs", tracker.request_id)
+            self._needs_room.add(tracker)
+            self.place(tracker)
+        else:
+            self._end(tracker, failure)
+
+    def _fail(self, tracker: RequestTracker, error: Exception) -> None:
+        self._end(tracker, DiffusionOutput.from_error(error))
+
+    def _end(self, tracker: RequestTracker, output: DiffusionOutput) -> None:
+        self._aborted.discard(tracker)
+        self._needs_room.discard(tracker)
+        self._suspects.pop(tracker, None)
+        self._outputs.finish(tracker, output)
+
+    def fail_all(self, error: Exception) -> None:
+        for tracker in list(self._trackers.values()):
+            self._fail(tracker, error)

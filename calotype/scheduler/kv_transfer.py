@@ -1,0 +1,98 @@
+"""The scheduler's side of copying prefix pages from another replica. Each copy is called a load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from calotype.scheduler.pool import PagePool
+from calotype.scheduler.state import Allocation
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, kv_load_id
+
+
+@dataclass(frozen=True)
+class PinnedBlocks:
+    """Pages that the sending replica holds in `pool` while another replica copies them."""
+
+    pool: PagePool
+    group: int
+    pages: tuple[int, ...]
+
+
+PinOnSender = Callable[[dict[str, Any], Sequence[bytes]], PinnedBlocks | None]
+"""Pins the leading pages of some hashes on the replica that a `kv_sender_info` names."""
+
+
+class KVTransferTracker:
+    """The loads that have been planned or started, and the blocks that they pin on their senders."""
+
+    def __init__(self, pin_on_sender: PinOnSender | None = None) -> None:
+        self._pin_on_sender = pin_on_sender
+        self._pinned: dict[str, PinnedBlocks] = {}  # by load id
+
+        # What the workers will be told in the next scheduler step.
+        self._planned: list[KVLoad] = []
+        self._prefetches: list[KVLoad] = []
+        self._required: set[str] = set()
+        self._retired: set[str] = set()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._planned or self._prefetches or self._required or self._retired)
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._pinned)
+
+    def is_loading(self, allocation: Allocation | None) -> bool:
+        return allocation is not None and not allocation.load_ids.isdisjoint(self._pinned)
+
+    def plan(self, allocation: Allocation, sender: dict[str, Any] | None, *, prefetch: bool) -> None:
+        """Plan to copy whatever the sender holds of the pages that a new allocation would have to write."""
+        if sender is None or self._pin_on_sender is None:
+            return
+        loads = self._prefetches if prefetch else self._planned
+        for position, blocks in enumerate(allocation.ranges):
+            if pinned := self._pin_on_sender(sender, blocks.hashes[blocks.cached :]):
+                load_id = kv_load_id(allocation.generation, position)
+                targets = blocks.receive(len(pinned.pages))
+                loads.append(KVLoad(load_id, sender, pinned.group, blocks.group, pinned.pages, targets))
+                allocation.load_ids.add(load_id)
+                self._pinned[load_id] = pinned
+
+    def require(self, allocation: Allocation) -> None:
+        """Have the workers wait for these loads before the next forward."""
+        self._required |= allocation.load_ids
+
+    def retire(self, allocation: Allocation) -> None:
+        """Have the workers forget these loads."""
+        self._retired |= allocation.load_ids
+
+    def describe(self, output: DiffusionSchedulerOutput) -> None:
+        """Move everything that was decided since the last scheduler step into `output`."""
+        if self._planned or self._retired:
+            output.kv_connector_metadata = KVConnectorMetadata(self._planned)
+        if self._prefetches:
+            output.kv_prefetch_connector_metadata = KVConnectorMetadata(self._prefetches)
+        output.kv_prefetch_request_ids = {load.load_id for load in self._prefetches}
+        output.kv_transfer_request_ids = {load.load_id for load in self._planned + self._prefetches}
+        output.kv_required_request_ids = self._required
+        output.kv_finished_request_ids = self._retired
+        self._planned = []
+        self._prefetches = []
+        self._required = set()
+        self._retired = set()
+
+    def end(self, outcomes: Mapping[str, bool]) -> int:
+        """Unpin the blocks of the loads that have ended. Returns how many pages arrived."""
+        received = 0
+        for load_id, succeeded in outcomes.items():
+            if pinned := self._pinned.pop(load_id, None):
+                pinned.pool.release(pinned.pages)
+                if succeeded:
+                    received += len(pinned.pages)
+        return received
+
+    def fail_all(self) -> None:
+        self.end(dict.fromkeys(self._pinned, False))
