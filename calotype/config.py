@@ -96,9 +96,10 @@ class DiffusionConfig:
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> DiffusionConfig:
         """Like the constructor, but a misspelt option suggests the near one."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in options.keys() - set(known):
-            raise unknown_name("option", name, known)
-        return cls(model=os.fspath(model) if isinstance(model, os.PathLike) else model, **options)
+        for name in options:
+            if name not in known:
+                raise unknown_name("option", name, known)
+        return cls(os.fspath(model) if isinstance(model, os.PathLike) else model, **options)
 
     @property
     def replica_size(self) -> int:
@@ -126,7 +127,9 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InvalidRequestEr
     words = set(re.findall(r"[^\W_]+", name))
     fuller = [other for other in names if words and words <= set(re.findall(r"[^\W_]+", other))]
     alike = [other for other in names if other.endswith("_" + name.rpartition("_")[2])]
-    near = sorted(fuller, key=len) or difflib.get_close_matches(name, names, n=1) or alike[: len(alike) == 1]
+    near = sorted(fuller, key=len) or difflib.get_close_matches(name, names, n=1)
+    if not near and len(alike) == 1:
+        near = alike
     hint = f"did you mean {near[0]!r}?" if near else f"the known ones are {', '.join(names)}"
     return InvalidRequestError(f"unknown {kind} {name!r}; {hint}")
 

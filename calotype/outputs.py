@@ -73,10 +73,12 @@ class RequestOutput:
 
 
 def handles_of(output: DiffusionOutput | RequestOutput | None) -> list[TensorHandle]:
-    if output is None:
-        return []
-    handles = (output.media.data if output.media else None, output.preview)
-    return [handle for handle in handles if handle is not None]
+    handles = []
+    if output and output.media:
+        handles.append(output.media.data)
+    if output and output.preview:
+        handles.append(output.preview)
+    return handles
 
 
 class BaseRunnerOutput(ABC):
@@ -89,7 +91,7 @@ class BaseRunnerOutput(ABC):
 
 @dataclass
 class RunnerOutput(BaseRunnerOutput):
-    """One request after a cycle. Its latents stay on the worker.
+    """One request after a scheduler step. Its latents stay on the worker.
 
     `result` is a chunk, a preview that was asked for, the final output, an error or an abort.
     """
@@ -105,7 +107,7 @@ class RunnerOutput(BaseRunnerOutput):
 
 @dataclass
 class BatchRunnerOutput(BaseRunnerOutput):
-    """The entries of all requests of a cycle, in order."""
+    """The entries of all requests of a scheduler step, in order."""
 
     runner_outputs: list[RunnerOutput]
 

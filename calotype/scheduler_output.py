@@ -1,4 +1,4 @@
-"""What the scheduler tells a replica's workers to do in one cycle."""
+"""What the scheduler tells a replica's workers to do in one scheduler step."""
 
 from __future__ import annotations
 
@@ -76,14 +76,14 @@ def kv_load_id(allocation_generation: int, position: int) -> str:
 
 @dataclass
 class KVConnectorMetadata:
-    """The loads that start in this cycle. It is present but empty when there is only something to retire or watch."""
+    """The loads that start now. It is present but empty when there is only something to retire or watch."""
 
     loads: list[KVLoad] = field(default_factory=list)
 
 
 @dataclass
 class DiffusionSchedulerOutput:
-    """One cycle. Workers drop finished and preempted ids, start and await loads, then run the forward.
+    """One scheduler step. Workers drop finished and preempted ids, start and await loads, then run the forward.
 
     With `kv_pool_pages`, no request holds a page any more, and an empty pool of that size comes before the loads.
     """

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from calotype.bench.workloads import PeerOrder, PeerReply, Request, sleep_until
 from calotype.client import Client
 from calotype.config import DiffusionConfig
 from calotype.errors import GenerationError
+from calotype.ipc.process import spawn
 
 _HEAD_START = 0.05  # seconds in which every caller's thread gets ready
 
@@ -73,7 +73,8 @@ class Engine:
     """Each request has a caller of its own."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._peak_gpu_mb = client, 0.0
+        self._client = client
+        self._peak_gpu_mb = 0.0
 
     def serve(self, requests: Sequence[Request]) -> Run:
         calls = [request.call() for request in requests]
@@ -108,19 +109,19 @@ class Peer:
     """It takes an order as a line, and answers with a line. Its model, device and dtype are those of `config`."""
 
     def __init__(self, name: str, config: DiffusionConfig, threads: int) -> None:
-        self._name, self._folder = name, tempfile.TemporaryDirectory(prefix="calotype-peer-")
+        self._name = name
+        self._folder = tempfile.TemporaryDirectory(prefix="calotype-peer-")
         self._outputs = Path(self._folder.name) / "outputs.npz"
         self.last = PeerReply([], 0.0, None)
         arguments = (name, str(os.getpid()), msgspec.json.encode(config).decode(), str(self._outputs))
-        environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "TQDM_DISABLE": "1"}
-        environment["USE_HUB_KERNELS"] = "0"  # as in the workers: a benchmark downloads and runs no code
-        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "calotype.bench.peer", *arguments],
-            env=os.environ | environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
+        environment = {
+            "TQDM_DISABLE": "1",
+            "USE_HUB_KERNELS": "0",  # as in the workers: a benchmark downloads and runs no code
+            "OMP_NUM_THREADS": str(threads),
+            "MKL_NUM_THREADS": str(threads),
+        }
+        self._process = spawn(
+            "calotype.bench.peer", *arguments, env=environment, new_session=True, pipe=subprocess.PIPE
         )
 
     def serve(self, requests: Sequence[Request]) -> Run:

@@ -10,7 +10,8 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,7 +61,8 @@ def benchmark(
         first = [workloads.first()]
         contenders: dict[str, Contender] = {_ENGINE: Engine(client)}
         contenders[_ENGINE].serve(first)
-        startups, gpu = {_ENGINE: time.perf_counter() - started}, None
+        startups = {_ENGINE: time.perf_counter() - started}
+        gpu = None
         device = None
         if one_at_a_time or client.stats()["device"] != "cpu":
             device = SharedDevice(contenders[_ENGINE])
@@ -72,7 +74,8 @@ def benchmark(
             peer = contenders[name] = Peer(name, client.info.config, threads * world_size)
             stack.callback(peer.close)
             peer.serve(first)
-            startups[name], gpu = time.perf_counter() - started, peer.last.gpu
+            startups[name] = time.perf_counter() - started
+            gpu = peer.last.gpu
             if device is not None:
                 device.give_to(peer)
 
@@ -118,10 +121,11 @@ def _seconds_for(contender: Contender, device: SharedDevice | None, draw: Callab
     return statistics.median(contender.serve([draw()]).finished[0] for _ in range(3))
 
 
-def turns(names: Iterable[T], repeat: int) -> Iterator[T]:
+def turns(names: Iterable[T], repeat: int) -> Iterable[T]:
     """Each goes first in its turn, so that none always inherits another's heat or caches."""
-    order = list(names)
-    return (order[(repeat + index) % len(order)] for index in range(len(order)))
+    order = deque(names)
+    order.rotate(-repeat)
+    return order
 
 
 def measure(

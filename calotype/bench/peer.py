@@ -23,12 +23,16 @@ def load(config: DiffusionConfig, *, compiled: bool) -> Any:
     dtype = getattr(torch, config.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32"))
     checkpoint = Checkpoint(config.model)
     denoisers = [name for name in ("transformer", "transformer_2", "unet") if checkpoint.has(name)]
-    given: dict[str, Any] = {"trust_remote_code": True} if config.trust_remote_code else {}
+    given: dict[str, Any] = {}
+    if config.trust_remote_code:
+        given["trust_remote_code"] = True
     if config.load_format == "random":
         given |= {name: random_transformer(checkpoint, name, device, dtype) for name in denoisers}
     pipeline = load_pipeline(checkpoint.path, dtype=component_dtypes(checkpoint, dtype), **given).to(device)
     pipeline.set_progress_bar_config(disable=True)
-    for denoiser in [pipeline.components[name] for name in denoisers if compiled]:
+    if not compiled:
+        return pipeline
+    for denoiser in map(pipeline.components.get, denoisers):
         if denoiser._repeated_blocks:
             denoiser.compile_repeated_blocks()
         else:
@@ -37,7 +41,9 @@ def load(config: DiffusionConfig, *, compiled: bool) -> Any:
 
 
 def serve(pipeline: Any, requests: list[Request], outputs_path: str) -> PeerReply:
-    calls, finished, outputs = [request.call() for request in requests], [], []
+    calls = [request.call() for request in requests]
+    finished = []
+    outputs = []
     origin = time.perf_counter()
     for request, call in zip(requests, calls, strict=True):
         sleep_until(origin + request.arrival)

@@ -24,7 +24,8 @@ def _cell(value: Any) -> str:
 
 
 def as_text(report: dict[str, Any]) -> str:
-    reference, workloads = report["reference"], []
+    reference = report["reference"]
+    workloads = []
     for workload, result in report["workloads"].items():
         base = result["contenders"][reference]
         for name, own in result["contenders"].items():
@@ -33,7 +34,9 @@ def as_text(report: dict[str, Any]) -> str:
                     "workload": workload,
                     "contender": name,
                     "requests/s": own["requests_per_s"],
-                    **{f"{figure} s": own[f"{figure}_s"] for figure in ("mean", "p50", "p99")},
+                    "mean s": own["mean_s"],
+                    "p50 s": own["p50_s"],
+                    "p99 s": own["p99_s"],
                     "throughput gain": own["requests_per_s"] / base["requests_per_s"],
                     "latency gain": base["mean_s"] / own["mean_s"],
                     "pixel error": own["pixel_error"],

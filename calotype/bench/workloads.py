@@ -28,8 +28,9 @@ class Request:
 
     def call(self) -> dict[str, Any]:
         """The pipeline's arguments."""
-        pictures = [_picture(seed, self.arguments["width"]) for seed in self.references]
-        return self.arguments | ({"image": pictures} if pictures else {})
+        if not self.references:
+            return self.arguments
+        return self.arguments | {"image": [_picture(seed, self.arguments["width"]) for seed in self.references]}
 
 
 def _picture(seed: int, side: int) -> Image.Image:
@@ -78,7 +79,9 @@ class Workloads:
     """`accepted` names the model's arguments, and `defaults` are its checkpoint's."""
 
     def __init__(self, overrides: Overrides, accepted: Sequence[str], defaults: dict[str, Any]) -> None:
-        self._overrides, self._accepted, self._defaults = overrides, accepted, defaults
+        self._overrides = overrides
+        self._accepted = accepted
+        self._defaults = defaults
         self._serials = itertools.count(1)
 
     def request(self, side: int, steps: int, references: tuple[int, ...] = ()) -> Request:
@@ -109,20 +112,23 @@ class Workloads:
 
     def build(self, name: str, seconds_for: Callable[[Callable[[], Request]], float]) -> Iterator[Workload]:
         """`seconds_for` measures the reference's time for a kind of request, which sets the arrivals."""
-        overrides, count = self._overrides, self._overrides.requests
+        count = self._overrides.requests
+        repeats = self._overrides.repeats
         if name in ("single", "video"):
-            for side in overrides.sizes or dict.fromkeys(map(self._side, (256, 512) if name == "single" else (128,))):
-                yield Workload(f"{name}-{side}", self._alone(side), overrides.repeats or 5)
+            usual = (256, 512) if name == "single" else (128,)
+            for side in self._overrides.sizes or dict.fromkeys(map(self._side, usual)):
+                yield Workload(f"{name}-{side}", self._alone(side), repeats or 5)
         elif name == "small":
-            yield Workload(name, lambda: [self._scaled(64, 8) for _ in range(count or 32)], overrides.repeats or 3)
+            yield Workload(name, lambda: [self._scaled(64, 8) for _ in range(count or 32)], repeats or 3)
         elif name == "edits":
-            yield Workload(name, lambda: self._edits(count or 8), overrides.repeats or 3)
+            yield Workload(name, lambda: self._edits(count or 8), repeats or 3)
         elif name == "overtake":
             delay = seconds_for(lambda: self.request(self._side(512), max(2, self._steps(40) // 10)))
-            yield Workload(name, lambda: self._overtake(delay), overrides.repeats or 3)
+            yield Workload(name, lambda: self._overtake(delay), repeats or 3)
         else:
-            small, large = seconds_for(lambda: self._scaled(128, 4)), seconds_for(lambda: self._scaled(384, 20))
-            yield Workload(name, lambda: self._poisson(count or 40, small, large), overrides.repeats or 1)
+            small = seconds_for(lambda: self._scaled(128, 4))
+            large = seconds_for(lambda: self._scaled(384, 20))
+            yield Workload(name, lambda: self._poisson(count or 40, small, large), repeats or 1)
 
     def _alone(self, side: int) -> Callable[[], list[Request]]:
         return lambda: [self.request(side, self._steps(8))]
@@ -132,12 +138,14 @@ class Workloads:
         return [self._scaled(256, 4, references) for _ in range(count)]
 
     def _overtake(self, delay: float) -> list[Request]:
-        long, short = self._scaled(512, 40), self._scaled(128, 4)
-        return [dataclasses.replace(long, is_timed=False), dataclasses.replace(short, arrival=delay)]
+        long = dataclasses.replace(self._scaled(512, 40), is_timed=False)
+        short = dataclasses.replace(self._scaled(128, 4), arrival=delay)
+        return [long, short]
 
     def _poisson(self, count: int, small_seconds: float, large_seconds: float) -> list[Request]:
         """Given their number, Poisson arrivals are uniform. So the mix and the load are exact even in a short run."""
-        chance, large = random.Random(0), round(0.2 * count)
+        chance = random.Random(0)
+        large = round(0.2 * count)
         kinds = chance.sample([(384, 20), (128, 4)], count, counts=[large, count - large])
         duration = (large * large_seconds + (count - large) * small_seconds) / POISSON_LOAD
         arrivals = sorted(chance.uniform(0, duration) for _ in kinds)

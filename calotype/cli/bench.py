@@ -62,7 +62,8 @@ def run(parsed: argparse.Namespace) -> int:
             raise InvalidRequestError("--output needs matplotlib: pip install 'calotype[bench]'")
         parsed.output.mkdir(parents=True, exist_ok=True)
     overrides = Overrides(parsed.scale, parsed.size, parsed.steps, parsed.frames, parsed.requests, parsed.repeats)
-    names, peers = list(dict.fromkeys(parsed.workload)), list(dict.fromkeys(parsed.peer))
+    names = list(dict.fromkeys(parsed.workload))  # each once, in order
+    peers = list(dict.fromkeys(parsed.peer))
     result = harness.benchmark(parsed.model, engine_options(parsed), names, peers, overrides, phase_printer())
     print(report.as_text(result))
     if parsed.output is not None:

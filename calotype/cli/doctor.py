@@ -34,7 +34,8 @@ def run(parsed: argparse.Namespace) -> int:
         try:
             answer = check()
         except Exception as error:
-            answer, healthy = f"FAILED: {describe(error)}", False
+            answer = f"FAILED: {describe(error)}"
+            healthy = False
         print(f"{name:<18} {answer}", flush=True)
     return 0 if healthy else 1
 
@@ -83,5 +84,6 @@ def _cuda_ipc() -> str:
 
     if not torch.cuda.is_available():
         return "unavailable without a GPU"
-    works = cuda.works(torch.device("cuda", 0))
-    return "works" if works else "does not work here, so tensors will pass through host memory"
+    if cuda.works(torch.device("cuda", 0)):
+        return "works"
+    return "does not work here, so tensors will pass through host memory"

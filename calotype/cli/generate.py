@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import calotype
 from calotype.cli.options import add_engine_options, engine_options, phase_printer, positive_integer
-from calotype.cli.paths import Destination, read_prompts
+from calotype.config import DiffusionConfig
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError
 
 if TYPE_CHECKING:
     from tqdm import tqdm
+
+    from calotype.cli.paths import Destination
 
 _REQUEST_FLAGS: dict[str, tuple[tuple[str, ...], Callable[[str], Any], str]] = {
     "num_outputs_per_prompt": (("-n",), positive_integer, "outputs per prompt; output i uses seed + i"),
@@ -59,10 +61,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
+    from calotype.cli.paths import Destination, read_prompts
     from calotype.client.pictures import load_picture
-    from calotype.config import DiffusionConfig
 
-    prompts = parsed.prompts + (read_prompts(parsed.prompts_file) if parsed.prompts_file else [])
+    prompts = parsed.prompts
+    if parsed.prompts_file:
+        prompts = prompts + read_prompts(parsed.prompts_file)
     if not prompts:
         raise InvalidRequestError('give a prompt: calotype generate demo "a red circle on a blue background"')
     names = (*_REQUEST_FLAGS, "lora", "vae_tiling")
@@ -85,9 +89,8 @@ async def _generate(
 ) -> int:
     from tqdm import tqdm
 
-    async with calotype.AsyncClient(
-        parsed.model, on_phase=None if parsed.quiet else phase_printer(), **options
-    ) as client:
+    on_phase = None if parsed.quiet else phase_printer()
+    async with calotype.AsyncClient(parsed.model, on_phase=on_phase, **options) as client:
         info = client.info
         destination.check_kind(info.output_kind)
         if info.known_words and not parsed.quiet and not all(_has_any(prompt, info.known_words) for prompt in prompts):

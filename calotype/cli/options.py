@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import sys
@@ -20,7 +21,8 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, a checkpoint's folder, or 'demo'")
     group = parser.add_argument_group("engine options", "The options of calotype.Client; docs/api.md explains them.")
     for field in dataclasses.fields(DiffusionConfig)[1:]:
-        flag, kind = "--" + field.name.replace("_", "-"), str(field.type).removesuffix(" | None")
+        flag = flag_of(field.name)
+        kind = str(field.type).removesuffix(" | None")
         common: dict[str, Any] = {"default": argparse.SUPPRESS}
         if field.default is not None:
             common["help"] = f"default: {field.default}"
@@ -30,6 +32,10 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, choices=CHOICES[field.name], **common)
         else:
             group.add_argument(flag, type=_TYPES.get(kind, str), metavar="N" if kind in _TYPES else "TEXT", **common)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
@@ -51,9 +57,7 @@ def positive_integer(text: str) -> int:
 
 
 def positive_number(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

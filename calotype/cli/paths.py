@@ -9,25 +9,24 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from calotype.client import Result
+from calotype.client.files import SUFFIXES, output_paths
 from calotype.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from calotype import Result
 
 
 def read_prompts(name: str) -> list[str]:
     """The non-blank lines of a text file, as any editor saves it."""
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8")
+        if "\0" in text:  # UTF-16 without its mark
+            raise UnicodeError
     except OSError as error:
         raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from error
     except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InvalidRequestError(f"{name} is not UTF-8 text; save it as UTF-8")
+        raise InvalidRequestError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text.removesuffix("\x1a")))
     if not (prompts := [line for line in lines if line]):
         raise InvalidRequestError(f"{name} holds no prompt")
@@ -38,9 +37,9 @@ class Destination:
     """A named file is replaced only with `overwrite`. In a folder, a name that is taken gets a number."""
 
     def __init__(self, output: str, prompts: int, outputs: int, overwrite: bool) -> None:
-        from calotype.client.files import SUFFIXES, output_paths
-
-        self._path, self._prompts, self._overwrite = Path(output).expanduser(), prompts, overwrite
+        self._path = Path(output).expanduser()
+        self._prompts = prompts
+        self._overwrite = overwrite
         self._is_folder = self._path.is_dir() or output.endswith(os.sep) or not self._path.suffix
         folder = self._path if self._is_folder else self._path.parent
         existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
@@ -57,14 +56,10 @@ class Destination:
                     raise InvalidRequestError(f"{path} exists; pass --overwrite to replace it")
 
     def check_kind(self, kind: str) -> None:
-        from calotype.client.files import output_paths
-
         if not self._is_folder:
             output_paths(self._path, kind, 1)
 
     def save(self, result: Result, index: int, kind: str) -> list[Path]:
-        from calotype.client.files import SUFFIXES
-
         if not self._is_folder:
             return result.save(self._file(index), overwrite=self._overwrite)
         slug = "-".join(re.findall(r"\w+", (result.prompt or "").lower()))[:48].rstrip("-") or "untitled"
@@ -72,7 +67,8 @@ class Destination:
         for output, seed in enumerate(result.seeds):
             one = dataclasses.replace(result, seeds=[seed], **{kind: getattr(result, kind)[output : output + 1]})
             for copy in itertools.count(1):
-                name = f"{slug}-{seed}{f'-{copy}' if copy > 1 else ''}{SUFFIXES[kind][0]}"
+                number = f"-{copy}" if copy > 1 else ""
+                name = f"{slug}-{seed}{number}{SUFFIXES[kind][0]}"
                 try:
                     paths += one.save(self._path / name, overwrite=False)
                     break

@@ -10,7 +10,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from calotype.cli.options import add_engine_options, engine_options, positive_number
+from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_number
 from calotype.errors import CalotypeError, InvalidRequestError
 from calotype.serve.options import HttpOptions
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     http.add_argument("--http", action="store_true", help="also serve HTTP; needs calotype[serve]")
     for name, (kind, meaning) in _PLAIN_HTTP_OPTIONS.items():
         http.add_argument(
-            _flag(name),
+            flag_of(name),
             type=positive_number if kind is float else kind,
             metavar="TEXT" if kind is str else "N",
             help=f"{meaning} (default: {vars(HttpOptions)[name]})",
@@ -54,13 +54,13 @@ def run(parsed: argparse.Namespace) -> int:
 
     logging.basicConfig(format="%(asctime)s %(levelname)s server: %(message)s", force=True)
     logging.getLogger("calotype").setLevel(parsed.log_level.upper())  # the engine and its workers take this level
-    http_options, front = _http_options(parsed), None
-    if http_options is not None:
+    front_end = None
+    if http_options := _http_options(parsed):
         if not all(map(importlib.util.find_spec, _EXTRA)):
             raise CalotypeError("--http needs the serve extra; get it with: pip install 'calotype[serve]'")
         from calotype.serve.server import HttpServer
 
-        front = HttpServer(http_options)
+        front_end = HttpServer(http_options)
     options = engine_options(parsed)
     options["socket_path"] = options.get("socket_path") or _private_folder() / "engine"
     check_socket_path(Path(options["socket_path"]).absolute())  # before it is printed as this server's
@@ -68,9 +68,9 @@ def run(parsed: argparse.Namespace) -> int:
     async def serve() -> int:
         service = Service(parsed.model, options)
         print(f"Python: calotype.Client.connect({service.client.address!r})", flush=True)
-        if front is not None:
-            print(f"HTTP: {front.url}/v1", flush=True)
-        return await service.run(front, parsed.drain_seconds)
+        if front_end is not None:
+            print(f"HTTP: {front_end.url}/v1", flush=True)
+        return await service.run(front_end, parsed.drain_seconds)
 
     return asyncio.run(serve())
 
@@ -80,7 +80,7 @@ def _http_options(parsed: argparse.Namespace) -> HttpOptions | None:
     given = {name: value for name in names if (value := vars(parsed)[name]) is not None}
     if not parsed.http:
         if given:
-            raise InvalidRequestError(f"{_flag(next(iter(given)))} needs --http")
+            raise InvalidRequestError(f"{flag_of(next(iter(given)))} needs --http")
         return None
     key = given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
@@ -112,7 +112,3 @@ def _private_folder() -> Path:
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise InvalidRequestError(f"{folder} is not a folder of this user alone; remove it, or give --socket-path")
     return folder
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

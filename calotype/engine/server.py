@@ -75,7 +75,7 @@ class EngineServer:
         self._socket.setsockopt(zmq.MAXMSGSIZE, max(config.max_message_bytes, _ROOM_FOR_HOUSEKEEPING))
         self._decode: messages.Decoder[FromClient] = messages.Decoder(FromClient)
         self._sessions: dict[bytes, ClientSession] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: list[asyncio.Task[None]] = []
         self._engine: DiffusionEngine | None = None
         self._greeting: Message = Phase("starting the engine")
         self._public_path: Path | None = None
@@ -87,7 +87,7 @@ class EngineServer:
         loop.set_default_executor(_intake_threads())
         bind_router(self._socket, self._address)
         loop.add_reader(process.watch(self._owner_pid), self._stopped.set)
-        loop.add_signal_handler(signal.SIGTERM, lambda: self._spawn(self._drain_and_stop()))
+        loop.add_signal_handler(signal.SIGTERM, lambda: self._spawn(self._drain(then=self._stopped.set)))
         self._spawn(self._serve())
         self._spawn(self._run_engine())
         await self._stopped.wait()
@@ -103,9 +103,7 @@ class EngineServer:
             self._public_path.unlink(missing_ok=True)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.append(asyncio.create_task(work))
 
     async def _run_engine(self) -> None:
         """After a failure the process stays, to tell each client the cause, until its owner ends it."""
@@ -186,7 +184,7 @@ class EngineServer:
         elif self._engine is None:
             raise messages.ProtocolError("the engine is not ready")
         elif isinstance(message, Control) and message.action == "drain" and session.pid == self._owner_pid:
-            self._spawn(self._drain_and_reply(session, message.call_id))
+            self._spawn(self._drain(then=lambda: session.send(Reply(message.call_id))))
         else:
             session.handle(self._engine, message, draining=self._draining)
 
@@ -201,7 +199,7 @@ class EngineServer:
                 session.close()
         return True
 
-    async def _drain(self) -> None:
+    async def _drain(self, then: Callable[[], None]) -> None:
         """Refuse new requests and wait until the running ones have ended, then briefly for their readers."""
         self._draining = True
         while self._has_requests():
@@ -209,19 +207,12 @@ class EngineServer:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(5):
                 await asyncio.gather(*(session.until_all_read() for session in self._sessions.values()))
+        then()
 
     def _has_requests(self) -> bool:
         if any(session.is_submitting for session in self._sessions.values()):
             return True
         return self._engine is not None and self._engine.num_unfinished > 0
-
-    async def _drain_and_reply(self, session: ClientSession, call_id: int) -> None:
-        await self._drain()
-        session.send(Reply(call_id))
-
-    async def _drain_and_stop(self) -> None:
-        await self._drain()
-        self._stopped.set()
 
 
 class ClientSession:

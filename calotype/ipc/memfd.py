@@ -13,7 +13,6 @@ import numpy as np
 from calotype.handle import HandleKind, MemfdAddress, TensorHandle
 
 _NAME = "calotype"
-_FIXED_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 
 
 class StaleHandleError(OSError):
@@ -25,11 +24,13 @@ def create(kind: HandleKind, dtype: str, shape: tuple[int, ...], content: np.nda
     descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     handle = _own(descriptor, uuid.uuid4().hex, kind, dtype, shape)
     os.ftruncate(descriptor, handle.nbytes)
+    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
     if content is not None:
+        seals |= fcntl.F_SEAL_WRITE
         remaining = content.data
         while remaining:
             remaining = remaining[os.write(descriptor, remaining) :]
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _FIXED_SIZE | (0 if content is None else fcntl.F_SEAL_WRITE))
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
     return handle
 
 

@@ -22,14 +22,19 @@ LOG_LEVEL_VARIABLE = "CALOTYPE_LOG_LEVEL"
 
 
 def spawn(
-    module: str, *arguments: str, env: Mapping[str, str] | None = None, new_session: bool = False
+    module: str,
+    *arguments: str,
+    env: Mapping[str, str] | None = None,
+    new_session: bool = False,
+    pipe: int | None = None,
 ) -> subprocess.Popen[bytes]:
-    """Run `python -m module` with this process's import path."""
+    """Run `python -m module` with this process's import path. `pipe` is for its standard input and output."""
     import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         env={**os.environ, **(env or {}), "PYTHONPATH": import_path},
-        stdin=subprocess.DEVNULL,
+        stdin=pipe or subprocess.DEVNULL,
+        stdout=pipe,
         start_new_session=new_session,
     )
 

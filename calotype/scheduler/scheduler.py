@@ -103,7 +103,7 @@ class BaseScheduler(ABC):
             queued_at=time.monotonic(),
             diffusion_kv_requests=request.diffusion_kv_requests,
             arrival=next(self._arrivals),
-            lane=self._queue.join_lane(request_id if alone or needs_room else key),
+            lane=self._queue.lane_of(request_id if alone or needs_room else key),
             cycles_left=steps,
             cycle_work=work,
             last_served=self._work_clock,
@@ -460,7 +460,6 @@ class BaseScheduler(ABC):
 
     def _remove(self, state: SchedulerRequestState) -> None:
         self._queue.discard(state)
-        self._queue.leave_lane(state.lane)
         self._by_age.pop(state, None)
         if state in self._batch:
             self._batch.remove(state)

@@ -71,6 +71,13 @@ class DiffusionRequestStatus(enum.IntEnum):
         return status >= DiffusionRequestStatus.FINISHED_COMPLETED
 
 
+@dataclass(eq=False)
+class Lane:
+    """Requests that may share a forward have the same lane, which is cheaper to compare than their keys."""
+
+    waiting: list[SchedulerRequestState] = field(default_factory=list)  # best first
+
+
 @dataclass(eq=False, slots=True)
 class SchedulerRequestState:
     """One request, from its entry until the engine has built its last output."""
@@ -87,7 +94,7 @@ class SchedulerRequestState:
     admitted_at: float | None = None
     step_index: int | None = None
     arrival: int = 0
-    lane: int = 0  # requests of one lane may share a forward; cheaper to compare than keys
+    lane: Lane = field(default_factory=Lane)
     cycles_left: int = 1  # the scheduler steps that have not been dispatched yet
     cycle_work: int = 1  # the tokens that one scheduler step computes for it
     last_step_id: int = -1  # of the newest output that names it

@@ -1,4 +1,4 @@
-"""The routes. They run behind the `Gate`."""
+"""The routes. They run behind the `Middleware`."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ from calotype.errors import CalotypeError
 from calotype.serve import errors, replies
 from calotype.serve.arguments import to_arguments
 from calotype.serve.errors import ApiError
-from calotype.serve.gate import EDITS, FILES, HEALTH, Exchange
 from calotype.serve.metrics import Metrics
+from calotype.serve.middleware import EDITS, FILES, HEALTH, RequestContext
 from calotype.serve.options import HttpOptions
 from calotype.serve.schema import Edit, ErrorBody, Generation, Health, ImageRequest, Images, Model, Models
 from calotype.serve.service import Service
@@ -36,7 +36,7 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
     model = Model(id=options.model_name, created=int(time.time()), loras=list(options.loras))
 
     def explain(request: Request, error: Exception) -> ApiError:
-        return errors.explain(error, _exchange(request).id, options.loras)
+        return errors.explain(error, _context(request).id, options.loras)
 
     async def refuse(request: Request, error: Exception) -> Response:
         return explain(request, error).as_response()
@@ -56,7 +56,7 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
         if (state := await service.current_state()) != "ready":
             raise errors.unavailable(state)
         arguments = await asyncio.to_thread(to_arguments, body, service.client.info, options.loras)
-        job = _exchange(request).job = await service.client.submit(body.prompt, **arguments)
+        job = _context(request).job = await service.client.submit(body.prompt, **arguments)
         del arguments  # the uploads need not stay in memory while the job waits
         for label in filter(None, (body.user, body.safety_identifier)):
             logger.info("request %s is for user %r", job.id, label[:200])
@@ -100,5 +100,5 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
     return app
 
 
-def _exchange(request: Request) -> Exchange:
-    return request.scope["calotype.exchange"]
+def _context(request: Request) -> RequestContext:
+    return request.scope["calotype.context"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 from collections.abc import Mapping
@@ -61,7 +62,8 @@ def _check_combinations(body: ImageRequest) -> None:
 
 def _require(argument: str, info: ModelInfo) -> None:
     if argument not in info.arguments:
-        field, other = _FIELD_OF_ARGUMENT.get(argument, argument), _OTHER_GUIDANCE.get(argument)
+        field = _FIELD_OF_ARGUMENT.get(argument, argument)
+        other = _OTHER_GUIDANCE.get(argument)
         hint = f"; its guidance is {other}" if other in info.arguments else ""
         raise ApiError(400, f"this model takes no {field}{hint}", param=field, code="unsupported_parameter")
 
@@ -73,12 +75,11 @@ def _preview_interval(steps: int, count: int) -> int:
 
 def _white_where_clear(content: bytes, max_pixels: int) -> bytes:
     """OpenAI marks what to repaint by transparency, and diffusers by white."""
-    try:
-        with Image.open(io.BytesIO(content), formats=["PNG"]) as mask:
-            usable = mask.width * mask.height <= max_pixels and mask.has_transparency_data
-            alpha = mask.convert("RGBA").getchannel("A") if usable else None
-    except Exception:  # Pillow's decoders raise many types for a damaged file
-        alpha = None
+    alpha = None
+    # Pillow's decoders raise many types for a damaged file.
+    with contextlib.suppress(Exception), Image.open(io.BytesIO(content), formats=["PNG"]) as mask:
+        if mask.width * mask.height <= max_pixels and mask.has_transparency_data:
+            alpha = mask.convert("RGBA").getchannel("A")
     if alpha is None:
         raise ApiError(400, f"mask must be a PNG with transparency, of at most {max_pixels} pixels", param="mask")
     converted = io.BytesIO()

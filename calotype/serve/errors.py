@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from calotype.config import unknown_name
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError
-from calotype.serve.schema import ErrorBody, ErrorDetail, ImageRequest
+from calotype.serve.schema import ImageRequest
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +40,17 @@ class ApiError(HTTPException):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(status, message[:_MAX_MESSAGE], headers)
-        self.param, self.code = param and param[:_MAX_MESSAGE], code
+        self.param = param and param[:_MAX_MESSAGE]
+        self.code = code
 
     def as_json(self) -> str:
-        status = self.status_code
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        detail = ErrorDetail.model_construct(message=self.detail, type=kind, param=self.param, code=self.code)
-        return json.dumps(ErrorBody(error=detail).model_dump())  # which, unlike pydantic, escapes lone surrogates
+        kind = "invalid_request_error"
+        if self.status_code >= 500:
+            kind = "server_error"
+        elif self.status_code == 429:
+            kind = "rate_limit_error"
+        error = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        return json.dumps({"error": error})  # which, unlike pydantic, escapes lone surrogates
 
     def as_response(self) -> Response:
         return Response(self.as_json(), self.status_code, self.headers, "application/json")

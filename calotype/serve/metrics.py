@@ -37,7 +37,8 @@ _COUNTERS = {
 
 class Metrics(Collector):
     def __init__(self, service: Service, store: Store) -> None:
-        self._service, self._store = service, store
+        self._service = service
+        self._store = store
         self._stats: dict[str, Any] | None = None
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -62,7 +63,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         states = GaugeMetricFamily("calotype_state", "1 for the state that /health reports.", labels=["state"])
-        current = "asleep" if self._stats and self._stats["asleep"] else self._service.state
+        current = self._service.state
+        if self._stats and self._stats["asleep"]:
+            current = "asleep"
         for state in get_args(State):
             states.add_metric([state], state == current)
         yield states
@@ -79,7 +82,7 @@ def _of_engine(stats: dict[str, Any]) -> Iterator[Metric]:
     requests = CounterMetricFamily("calotype_requests", "Requests that have ended, of all clients.", labels=["outcome"])
     for outcome in ("completed", "aborted", "failed"):
         requests.add_metric([outcome], stats[outcome])
-    batches = HistogramMetricFamily("calotype_batch_size", "Requests in a scheduler cycle.")
+    batches = HistogramMetricFamily("calotype_batch_size", "Requests in a scheduler step.")
     batches.add_metric([], *_cumulative(stats["batch_size"]))
     stages = HistogramMetricFamily("calotype_stage_seconds", "Time of completed requests, by stage.", labels=["stage"])
     for stage, histogram in stats["stage_seconds"].items():

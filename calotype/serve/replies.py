@@ -19,7 +19,9 @@ from calotype.serve.schema import Edit, ImageRequest, Images, Look, Picture
 
 # OpenAI's completed events must have this. Nothing is metered here.
 _NO_USAGE = {
-    **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
+    "input_tokens": 0,
+    "output_tokens": 0,
+    "total_tokens": 0,
     "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
 }
 
@@ -31,10 +33,10 @@ async def whole(job: AsyncJob, body: ImageRequest, model: str, publish: Callable
     urls = publish(contents) if body.response_format == "url" else None
 
     def render() -> str:
-        data = [
-            Picture(url=urls[index], seed=seed) if urls else Picture(b64_json=_base64(contents[index]), seed=seed)
-            for index, seed in enumerate(result.seeds)
-        ]
+        if urls:
+            data = [Picture(url=url, seed=seed) for url, seed in zip(urls, result.seeds, strict=True)]
+        else:
+            data = [Picture(b64_json=_base64(contents[index]), seed=seed) for index, seed in enumerate(result.seeds)]
         images = Images(created=int(time.time()), model=model, data=data, **_look(result.images, body))
         return images.model_dump_json(exclude_none=True)
 
@@ -61,7 +63,7 @@ async def events(
 
 
 def _event(stage: str, picture: Image.Image, body: ImageRequest, **fields: Any) -> str:
-    name = f"{'image_edit' if isinstance(body, Edit) else 'image_generation'}.{stage}"
+    name = f"image_edit.{stage}" if isinstance(body, Edit) else f"image_generation.{stage}"
     fields |= {"created_at": int(time.time()), **_look([picture], body), "b64_json": _base64(_encode(picture, body))}
     return f"event: {name}\ndata: {json.dumps({'type': name, **fields})}\n\n"
 
@@ -87,14 +89,13 @@ def _encode(picture: Image.Image, body: ImageRequest) -> bytes:
     """With no metadata, unlike `Result.save`: the settings name the files of LoRAs."""
     if picture.mode == "RGBA" and not _keeps_alpha(body):
         picture = over_white(picture)
-    level = body.output_compression
-    options: dict[str, dict[str, Any]] = {
-        "png": {"compress_level": 1},
-        "jpeg": {"quality": level},
-        "webp": {"quality": level} if level < 100 else {"lossless": True, "exact": True},
-    }
+    options: dict[str, Any] = {"quality": body.output_compression}
+    if body.output_format == "png":
+        options = {"compress_level": 1}
+    elif body.output_format == "webp" and body.output_compression == 100:
+        options = {"lossless": True, "exact": True}
     content = io.BytesIO()
-    picture.save(content, body.output_format, **options[body.output_format])
+    picture.save(content, body.output_format, **options)
     return content.getvalue()
 
 

@@ -45,13 +45,21 @@ class ImageRequest(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
 
 
 # Only numbers and prompts: the client would take a string under some other names as a path.
 PASSED_ON = {
-    *("seed", "num_inference_steps", "guidance_scale", "true_cfg_scale", "negative_prompt"),
-    *("output_resolution", "strength", "priority"),
+    "seed",
+    "num_inference_steps",
+    "guidance_scale",
+    "true_cfg_scale",
+    "negative_prompt",
+    "output_resolution",
+    "strength",
+    "priority",
 }
 
 

@@ -13,8 +13,8 @@ import uvicorn
 
 from calotype.errors import InvalidRequestError
 from calotype.serve.app import make_app
-from calotype.serve.gate import Gate
 from calotype.serve.metrics import Metrics
+from calotype.serve.middleware import Middleware
 from calotype.serve.options import MIB, HttpOptions
 from calotype.serve.service import Service
 from calotype.serve.store import Store
@@ -45,20 +45,20 @@ class HttpServer:
 
     def start(self, service: Service) -> None:
         metrics = Metrics(service, self._store)
-        self._gate = Gate(make_app(service, self._options, self._store, metrics), self._options, metrics)
+        self._middleware = Middleware(make_app(service, self._options, self._store, metrics), self._options, metrics)
         config = uvicorn.Config(
-            self._gate,
+            self._middleware,
             ws="none",
             lifespan="off",
             log_config=None,
-            access_log=False,  # the gate logs, with ids and without the secret names of stored pictures
+            access_log=False,  # the middleware logs, with ids and without the secret names of stored pictures
             timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
         )
         self._server = _Server(config)
         self._serving = asyncio.create_task(self._server.serve([self._listener]))
 
     async def deliver(self) -> None:
-        while self._gate.open_jobs:
+        while self._middleware.open_jobs:
             await asyncio.sleep(_POLL_SECONDS)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_FETCH_SECONDS):

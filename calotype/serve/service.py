@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 State = Literal["loading", "ready", "asleep", "draining", "failed"]
 
 
-class Front(Protocol):
-    """A further way in, beside the engine's own socket."""
+class FrontEnd(Protocol):
+    """A further way for callers to reach the engine, beside its own socket."""
 
     def start(self, service: Service) -> None: ...
 
@@ -33,7 +33,8 @@ class Service:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self.state: State = "loading"
         self.client = AsyncClient(model, **options)
-        self._asked_to_stop, self._out_of_patience = asyncio.Event(), asyncio.Event()
+        self._asked_to_stop = asyncio.Event()
+        self._out_of_patience = asyncio.Event()  # a second signal has come
 
     async def current_state(self) -> State:
         """Any joined program may put the engine to sleep, so only the engine knows that."""
@@ -43,32 +44,34 @@ class Service:
                     return "asleep"
         return self.state
 
-    async def run(self, front: Front | None, drain_seconds: float) -> int:
+    async def run(self, front_end: FrontEnd | None, drain_seconds: float) -> int:
         """Serve until SIGTERM or SIGINT. Returns the exit status."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         following = asyncio.create_task(self._follow_engine())
         try:
-            if front is None:
+            if front_end is None:
                 await _first_of(self._asked_to_stop.wait(), asyncio.wait([following]))
             else:  # it outlives a failed engine, so that whoever watches it can see the failure
-                front.start(self)
+                front_end.start(self)
                 await self._asked_to_stop.wait()
             following.cancel()
             if self.state == "ready":
                 self.state = "draining"
                 logger.info("draining; signal again to stop at once")
-                if not await _first_of(self._drain(front), self._out_of_patience.wait(), timeout=drain_seconds):
+                if not await _first_of(self._drain(front_end), self._out_of_patience.wait(), timeout=drain_seconds):
                     logger.warning("aborting what is still running after %g s", drain_seconds)
         finally:
             following.cancel()
             await self.client.close()
-            if front is not None:
-                await front.close()
+            if front_end is not None:
+                await front_end.close()
         return 1 if self.state == "failed" else 0
 
     def _on_signal(self) -> None:
-        (self._out_of_patience if self._asked_to_stop.is_set() else self._asked_to_stop).set()
+        if self._asked_to_stop.is_set():
+            self._out_of_patience.set()
+        self._asked_to_stop.set()
 
     async def _follow_engine(self) -> None:
         with contextlib.suppress(CalotypeError):  # `wait_closed` gives the same cause
@@ -79,11 +82,11 @@ class Service:
         self.state = "failed"
         logger.error("the engine has failed: %s", cause)
 
-    async def _drain(self, front: Front | None) -> None:
+    async def _drain(self, front_end: FrontEnd | None) -> None:
         with contextlib.suppress(CalotypeError):  # an engine that has ended has nothing left to finish
             await self.client.drain()
-        if front is not None:
-            await front.deliver()
+        if front_end is not None:
+            await front_end.deliver()
 
 
 async def _first_of(*coroutines: Any, timeout: float | None = None) -> bool:

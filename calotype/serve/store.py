@@ -24,7 +24,8 @@ class Store:
 
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self.num_bytes = 0
-        self._max_bytes, self._seconds = max_bytes, seconds
+        self._max_bytes = max_bytes
+        self._seconds = seconds
         self._entries: dict[str, _Entry] = {}
 
     def put(self, contents: Sequence[bytes], suffix: str) -> list[str]:

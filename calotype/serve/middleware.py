@@ -23,10 +23,10 @@ HEALTH = "/health"
 EDITS = "/v1/images/edits"
 FILES = "/v1/images/files/"
 _MAX_JSON_BYTES = MIB  # JSON is parsed on the event loop, and holds no pictures
-_DROPPED = 499
+_DROPPED = 499  # the status recorded for a caller that left before its response ended
 
 
-class Exchange:
+class RequestContext:
     """One request with its response. A route that starts a job leaves it in `job`, to be aborted at the end."""
 
     def __init__(self, receive: Receive, send: Send, max_bytes: int) -> None:
@@ -34,9 +34,12 @@ class Exchange:
         self.status = _DROPPED
         self.answered = False
         self._own_id = uuid.uuid4().hex
-        self._receive, self._send = receive, send
-        self._max_bytes, self._num_bytes = max_bytes, 0
-        self._body_read, self._dropped = asyncio.Event(), asyncio.Event()
+        self._receive = receive
+        self._send = send
+        self._max_bytes = max_bytes
+        self._num_bytes = 0
+        self._body_read = asyncio.Event()
+        self._dropped = asyncio.Event()
 
     @property
     def id(self) -> str:
@@ -48,7 +51,7 @@ class Exchange:
             raise ApiError(413, f"the body may have at most {self._max_bytes} bytes", code="body_too_large")
 
     async def receive(self) -> Message:
-        if self._body_read.is_set():  # from here on, only `until_dropped` listens to the connection
+        if self._body_read.is_set():  # from here on, only `cancel_when_dropped` listens to the connection
             await self._dropped.wait()
             return {"type": "http.disconnect"}
         message = await self._receive()
@@ -69,73 +72,79 @@ class Exchange:
         await self._send(message)
         self.answered = message["type"] == "http.response.body" and not message.get("more_body")
 
-    async def until_dropped(self) -> None:
-        """Servers also report the end of a complete response as a disconnection."""
+    async def cancel_when_dropped(self, answering: asyncio.Task[None]) -> None:
         await self._body_read.wait()
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self._dropped.set()
+        if not self.answered:  # servers also report the end of a complete response as a disconnection
+            answering.cancel()
 
 
-class Gate:
-    """ASGI middleware. It checks the key before a byte of the body is read."""
+class Middleware:
+    """Wraps the whole application. It checks the key before a byte of the body is read."""
 
     def __init__(self, app: ASGIApp, options: HttpOptions, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-        self._key_digest = None if options.api_key is None else hashlib.sha256(options.api_key.encode()).digest()
+        self._app = app
+        self._metrics = metrics
+        self._api_key = options.api_key
         self._max_bytes = int(options.max_body_mb * MIB)
-        self._exchanges: set[Exchange] = set()
+        self._contexts: set[RequestContext] = set()
 
     @property
     def open_jobs(self) -> int:
         """The responses that wait for, or are sending, the pictures of a job."""
-        return sum(exchange.job is not None for exchange in self._exchanges)
+        return sum(context.job is not None for context in self._contexts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
-        limit = self._max_bytes if scope["path"] == EDITS else min(self._max_bytes, _MAX_JSON_BYTES)
-        exchange = scope["calotype.exchange"] = Exchange(receive, send, limit)
-        self._exchanges.add(exchange)
-        answering = asyncio.create_task(self._answer(scope, exchange))
-        watching = asyncio.create_task(exchange.until_dropped())
-        watching.add_done_callback(lambda _: exchange.answered or answering.cancel())
+        limit = self._max_bytes
+        if scope["path"] != EDITS:
+            limit = min(limit, _MAX_JSON_BYTES)
+        context = scope["calotype.context"] = RequestContext(receive, send, limit)
+        self._contexts.add(context)
+        answering = asyncio.create_task(self._answer(scope, context))
+        watching = asyncio.create_task(context.cancel_when_dropped(answering))
         try:
             await asyncio.wait([answering])
         finally:
             watching.cancel()
-            self._exchanges.remove(exchange)
-            if exchange.job is not None:
-                exchange.job.abort()
-            self._record(scope, exchange, time.monotonic() - started)
+            answering.cancel()  # in case this task was cancelled first
+            self._contexts.remove(context)
+            if context.job is not None:
+                context.job.abort()
+            self._record(scope, context, time.monotonic() - started)
         if not answering.cancelled():
             answering.result()
 
-    async def _answer(self, scope: Scope, exchange: Exchange) -> None:
+    async def _answer(self, scope: Scope, context: RequestContext) -> None:
         headers = Headers(scope=scope)
         try:
             if scope["path"] != HEALTH and not scope["path"].startswith(FILES):  # a picture's name is its own key
                 self._check_key(headers.get("authorization", ""))
-            exchange.check_size(int(headers.get("content-length", 0)))
+            context.check_size(int(headers.get("content-length", 0)))
         except ApiError as error:
-            await error.as_response()(scope, exchange.receive, exchange.send)
+            await error.as_response()(scope, context.receive, context.send)
         else:
-            await self._app(scope, exchange.receive, exchange.send)
+            await self._app(scope, context.receive, context.send)
 
     def _check_key(self, authorization: str) -> None:
-        if self._key_digest is None:
+        if self._api_key is None:
             return
         scheme, _, key = authorization.partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()  # so that not even the length shows
-        if not secrets.compare_digest(digest, self._key_digest) or scheme.lower() != "bearer":
+        if not secrets.compare_digest(_digest(key.strip()), _digest(self._api_key)) or scheme.lower() != "bearer":
             message = "send this server's API key as `Authorization: Bearer KEY`"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
-    def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        """By the route's pattern: a path is the caller's text, and may be a stored picture's secret name."""
+    def _record(self, scope: Scope, context: RequestContext, seconds: float) -> None:
+        """Uses the route's pattern, because a path is the caller's text and may be a picture's secret name."""
         route = scope["route"].path if "route" in scope else "other"
-        status = exchange.status if exchange.answered else _DROPPED
+        status = context.status if context.answered else _DROPPED
         self._metrics.count_response(route, status, seconds)
         level = logging.DEBUG if route in (HEALTH, "/metrics") else logging.INFO
-        logger.log(
-            level, "request %s: %s %s gave %d after %.2f s", exchange.id, scope["method"], route, status, seconds
-        )
+        logger.log(level, "request %s: %s %s gave %d after %.2f s", context.id, scope["method"], route, status, seconds)
+
+
+def _digest(key: str) -> bytes:
+    """Keys are compared by their digests, so that the time taken shows not even their length."""
+    return hashlib.sha256(key.encode()).digest()
