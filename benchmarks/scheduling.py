@@ -1,6 +1,6 @@
-"""The time of a scheduling cycle, `schedule` plus `update_from_output`, by the length of the queue.
+"""The time of a scheduler step, `schedule` plus `update_from_output`, by the length of the queue.
 
-In a steady cycle the batch stays as it was. In a changing one, a request has just left and another has arrived.
+In a steady step the batch stays as it was. In a changing one, a request has just left and another has arrived.
 """
 
 from __future__ import annotations

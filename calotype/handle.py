@@ -1,7 +1,5 @@
 """A tensor's address, small enough for a message. `calotype.ipc` makes and reads these."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Literal

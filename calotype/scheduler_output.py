@@ -9,6 +9,9 @@ from typing import Any, Protocol, TypedDict
 from calotype.kv import DiffusionKVMetadata
 from calotype.request import DiffusionRequest
 
+SenderInfo = dict[str, Any]
+"""How the workers of one replica reach the pages of another."""
+
 
 class _RequestRecord(Protocol):
     request_id: str
@@ -54,7 +57,7 @@ class KVPrefetchJob(TypedDict):
     """The waiting request whose pages are being fetched, so that workers can open its sender early."""
 
     request_id: str
-    kv_sender_info: dict[str, Any]
+    kv_sender_info: SenderInfo
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class KVLoad:
     """Copy `source_pages` of another replica into `target_pages`, for one sequence or context."""
 
     load_id: str
-    kv_sender_info: dict[str, Any]
+    kv_sender_info: SenderInfo
     source_group: int
     target_group: int
     source_pages: tuple[int, ...]

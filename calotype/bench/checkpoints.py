@@ -4,8 +4,6 @@ A builder's `size` is "tiny" (for tests), "bench" (for a CPU) or "real": the sto
 text encoder of the published width.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from functools import partial

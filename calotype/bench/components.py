@@ -1,7 +1,5 @@
 """Random-weight encoders, VAEs and tokenizers that need no network."""
 
-from __future__ import annotations
-
 import math
 import re
 import string

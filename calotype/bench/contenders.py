@@ -1,7 +1,5 @@
 """Those that are timed: an engine, and diffusers in a process of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Starts the contenders once, and takes turns among them through each workload."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

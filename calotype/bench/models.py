@@ -1,7 +1,5 @@
 """The checkpoints that a benchmark can build for itself: `bench:FAMILY` and `random:FAMILY`."""
 
-from __future__ import annotations
-
 import contextlib
 import tempfile
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The process of a `Peer`: diffusers, serving one request at a time in arrival order."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

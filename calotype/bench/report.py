@@ -1,7 +1,5 @@
 """A benchmark's report as text, JSON and a plot."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Opening a checkpoint with stock diffusers."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

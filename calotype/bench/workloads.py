@@ -1,7 +1,5 @@
 """The workloads: which requests arrive, and when."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import random

@@ -1,7 +1,5 @@
 """The `calotype` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import logging

@@ -1,7 +1,5 @@
 """`calotype bench`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`calotype doctor`: what this machine offers, found by trying it."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import platform

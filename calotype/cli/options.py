@@ -1,7 +1,5 @@
 """The client's options as command-line flags."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses

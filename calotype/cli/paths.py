@@ -1,7 +1,5 @@
 """The files that `calotype generate` reads and writes."""
 
-from __future__ import annotations
-
 import codecs
 import dataclasses
 import itertools

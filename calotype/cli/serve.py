@@ -1,7 +1,5 @@
 """`calotype serve`: keep an engine running for other programs."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import logging

@@ -1,7 +1,5 @@
 """Sorts a call's arguments into plain values, which go in the message, and handles, which do not."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

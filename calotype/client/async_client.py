@@ -1,13 +1,10 @@
 """The client for event loops."""
 
-from __future__ import annotations
-
 import asyncio
-import os
 from collections.abc import Generator, Sequence
 from typing import Any, Self, overload
 
-from calotype.client.base import BaseClient, OnPhase, Prompts, aborting_on_error, naming_prompt
+from calotype.client.base import BaseClient, OnPhase, Prompts, StrPath, aborting_on_error, naming_prompt
 from calotype.client.job import AsyncJob
 from calotype.client.result import Result
 
@@ -16,7 +13,7 @@ class AsyncClient(BaseClient):
     """`Client` with coroutines. It returns while the model loads; `async with`, `await` or any call waits for that."""
 
     @classmethod
-    def connect(cls, address: str | os.PathLike[str], *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
+    def connect(cls, address: StrPath, *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
         return cls._join(address, timeout, on_phase)
 
     async def _until_ready(self) -> Self:

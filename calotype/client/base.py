@@ -1,7 +1,5 @@
 """What `Client` and `AsyncClient` share: everything but the waiting."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
@@ -20,6 +18,7 @@ from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
 from calotype.ipc.messages import ModelInfo, Rpc, Submit
 
+StrPath = str | os.PathLike[str]
 Prompts = str | Sequence[str] | None
 OnPhase = Callable[[str], object]
 J = TypeVar("J", bound=BaseJob)
@@ -51,14 +50,14 @@ class BaseClient:
     _connection: Connection
     _public_address: str | None = None
 
-    def __init__(self, model: str | os.PathLike[str], *, on_phase: OnPhase | None = None, **options: Any) -> None:
+    def __init__(self, model: StrPath, *, on_phase: OnPhase | None = None, **options: Any) -> None:
         config = DiffusionConfig.from_options(model, **options)
         self._public_address = config.socket_path and os.path.abspath(config.socket_path)
         engine = EngineProcess(config)
         self._attach(Connection(engine.address, engine, math.inf, on_phase))
 
     @classmethod
-    def _join(cls, address: str | os.PathLike[str], timeout: float, on_phase: OnPhase | None) -> Self:
+    def _join(cls, address: StrPath, timeout: float, on_phase: OnPhase | None) -> Self:
         path = os.path.abspath(os.fspath(address).removeprefix("ipc://"))
         if not os.path.exists(path) or not os.access(path, os.W_OK):
             raise EngineDeadError(f"this user has no engine at {path}; start one with `calotype serve`")

@@ -1,13 +1,10 @@
 """The blocking client."""
 
-from __future__ import annotations
-
-import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self, overload
 
-from calotype.client.base import BaseClient, OnPhase, Prompts, aborting_on_error, naming_prompt
+from calotype.client.base import BaseClient, OnPhase, Prompts, StrPath, aborting_on_error, naming_prompt
 from calotype.client.job import Job
 from calotype.client.result import Result
 
@@ -19,12 +16,12 @@ class Client(BaseClient):
     One client may be used from any number of threads.
     """
 
-    def __init__(self, model: str | os.PathLike[str], *, on_phase: OnPhase | None = None, **options: Any) -> None:
+    def __init__(self, model: StrPath, *, on_phase: OnPhase | None = None, **options: Any) -> None:
         super().__init__(model, on_phase=on_phase, **options)
         self._until_ready()
 
     @classmethod
-    def connect(cls, address: str | os.PathLike[str], *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
+    def connect(cls, address: StrPath, *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
         """Join a running engine, waiting for it if it is still loading. `timeout` is for its first answer."""
         return cls._join(address, timeout, on_phase)._until_ready()
 

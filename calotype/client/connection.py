@@ -1,7 +1,5 @@
 """The one thread that owns a client's socket."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Encoding results as picture, video and audio files."""
 
-from __future__ import annotations
-
 import io
 import json
 import wave

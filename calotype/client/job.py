@@ -1,7 +1,5 @@
 """A caller's hold on a submitted request."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import weakref

@@ -1,7 +1,5 @@
 """Starting an engine process for one client, and making sure that nothing of it remains."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import logging

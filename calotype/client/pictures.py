@@ -1,7 +1,5 @@
 """Pictures as people have them, turned into upright 8-bit RGB or RGBA ones."""
 
-from __future__ import annotations
-
 import io
 import os
 from typing import Any

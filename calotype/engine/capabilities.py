@@ -3,8 +3,6 @@
 A `model_class_name` is a diffusers pipeline's class name, or the import path of a user's own planner.
 """
 
-from __future__ import annotations
-
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.models.checkpoint import Checkpoint

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import threading
@@ -14,11 +13,11 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from calotype.config import DiffusionConfig
-from calotype.engine.executor import Executor, WorkerProcess
+from calotype.engine.executor import Command, Executor, WorkerProcess
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Health, Replica
 from calotype.engine.router import RequestRouter
-from calotype.engine.rpc import PendingRpc, RpcQueue
+from calotype.engine.rpc import PendingRpc, RpcFuture, RpcQueue
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, describe
 from calotype.ipc import memfd, process
 from calotype.ipc.messages import Broken, DecodeDone, FromWorker, Loaded, Phase, Reply, Rpc, StepDone, StepProgress
@@ -67,7 +66,7 @@ class EngineCore:
         self._num_sleeps = 0
         self._error: Exception | None = None
         self._lock = threading.Lock()  # no command enters the mailbox after `_error` is set, or it would go unanswered
-        self._mailbox: Mailbox[Callable[[], object]] = Mailbox()
+        self._mailbox: Mailbox[Command] = Mailbox()
         try:
             self._executor = Executor(config, model_path, runner_class, self._mailbox)
         except Exception as error:
@@ -246,7 +245,7 @@ class EngineCore:
         if self._error:
             raise EngineDeadError(str(self._error))
 
-    def _post(self, command: Callable[[], object]) -> None:
+    def _post(self, command: Command) -> None:
         with self._lock:
             self._check_alive()
             self._mailbox.put(command)
@@ -268,7 +267,7 @@ class EngineCore:
         with self._lock:
             self.check_room(tracker.request_id)
             self._outputs.add(tracker)
-            self._mailbox.put(functools.partial(self._router.place, tracker))
+            self._mailbox.put(lambda: self._router.place(tracker))
 
     def abort_ids(self, request_ids: Iterable[str]) -> None:
         with self._lock:  # so that the abort cannot overtake its request
@@ -278,18 +277,18 @@ class EngineCore:
     def abort(self, *trackers: RequestTracker) -> None:
         """Takes no lock, so a finalizer may call it."""
         if not all(tracker.done for tracker in trackers):
-            self._mailbox.put(functools.partial(self._router.abort, trackers))
+            self._mailbox.put(lambda: self._router.abort(trackers))
 
-    def collective_rpc(self, message: Rpc, replica_indices: Container[object] | None = None) -> Future[list[Any]]:
+    def collective_rpc(self, message: Rpc, replica_indices: Container[object] | None = None) -> RpcFuture:
         """Queue a call to the workers of some replicas, or of all."""
         if replica_indices is None:
             replica_indices = range(len(self._replicas))
         rpc = PendingRpc(message, replica_indices)
-        self._post(functools.partial(self._rpcs.add, rpc))
+        self._post(lambda: self._rpcs.add(rpc))
         return rpc.future
 
     @_on_core_thread
-    def latents(self, request_id: str) -> Future[list[Any]]:
+    def latents(self, request_id: str) -> RpcFuture:
         tracker = self._outputs.trackers.get(request_id)
         holders = [tracker.replica] if tracker else []
         return self.collective_rpc(Rpc(0, "_latents", [request_id]), holders)
@@ -315,7 +314,7 @@ class EngineCore:
         }
 
     @_on_core_thread
-    def sleep(self) -> Future[list[Any]]:
+    def sleep(self) -> RpcFuture:
         schedulers = [replica.scheduler for replica in self._replicas]
         if any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers):
             raise CalotypeError("cannot sleep while requests are running; wait for them or abort them")
@@ -326,10 +325,10 @@ class EngineCore:
         return self.collective_rpc(Rpc(0, "_sleep"))
 
     @_on_core_thread
-    def wake_up(self) -> Future[list[Any]]:
+    def wake_up(self) -> RpcFuture:
         num_sleeps = self._num_sleeps
 
-        def on_awake(pools: Future[list[Any]]) -> None:
+        def on_awake(pools: RpcFuture) -> None:
             # A wake-up that ends late must not undo the next sleep.
             if pools.exception() is None and self._num_sleeps == num_sleeps:
                 for replica in self._replicas:
@@ -361,7 +360,7 @@ class EngineCore:
         return self._allocated
 
     @_on_core_thread
-    def forget_history(self) -> Future[list[Any]]:
+    def forget_history(self) -> RpcFuture:
         """Leave no trace of the engine's own requests in counters or caches."""
         self._outputs.reset_stats()
         for replica in self._replicas:

@@ -22,6 +22,7 @@ from calotype.engine import startup
 from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
 from calotype.engine.intake import plan_request
 from calotype.engine.output_processor import RequestTracker
+from calotype.engine.rpc import RpcFuture
 from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, rebuild_error
 from calotype.handle import TensorHandle
 from calotype.ipc import messages
@@ -236,7 +237,7 @@ class DiffusionEngine:
     @contextlib.contextmanager
     def _public_rpc(
         self, method: str, timeout: float | None, args: Iterable[Any], kwargs: dict[str, Any] | None, rank: int | None
-    ) -> Iterator[Future[list[Any]]]:
+    ) -> Iterator[RpcFuture]:
         """Check and queue a caller's call. If the block is left before the call has started, it never runs."""
         if not isinstance(method, str) or method.startswith("_"):
             raise ValueError(f"method must name a public method of the runner, not {method!r}")

@@ -1,7 +1,5 @@
 """The worker processes and the socket that reaches them. Only the core's thread may use it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -21,6 +19,9 @@ from calotype.ipc.sockets import Mailbox, SocketFolder, bind_router, poll_until
 
 _SHUTDOWN_PATIENCE = 2.0
 
+Command = Callable[[], object]
+"""Work that another thread leaves in the mailbox for the core's thread."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WorkerProcess:
@@ -34,9 +35,7 @@ class WorkerProcess:
 
 
 class Executor:
-    def __init__(
-        self, config: DiffusionConfig, model_path: str, runner_class: str, mailbox: Mailbox[Callable[[], object]]
-    ) -> None:
+    def __init__(self, config: DiffusionConfig, model_path: str, runner_class: str, mailbox: Mailbox[Command]) -> None:
         self._config = config
         self._model_path = model_path
         self._runner_class = runner_class

@@ -14,13 +14,8 @@ from calotype.engine.executor import Executor, WorkerProcess
 from calotype.ipc import memfd
 from calotype.ipc.messages import AllocatePool, FromWorker, Hello, Loaded, Phase, PoolReady, Rpc, Step, StepDone
 from calotype.request import DiffusionRequest
-from calotype.scheduler import (
-    BaseScheduler,
-    DiffusionRequestStatus,
-    DiffusionSchedulerOutput,
-    SchedulerRequestState,
-    validate_new_request_data_identity,
-)
+from calotype.scheduler import BaseScheduler, DiffusionRequestStatus, SchedulerRequestState
+from calotype.scheduler_output import DiffusionSchedulerOutput, SenderInfo, validate_new_request_data_identity
 
 _SHORT_STEP_SECONDS = 0.02
 _STABLE_SECONDS = 60  # a replica that has been ready for this long is forgiven its earlier failures
@@ -262,7 +257,7 @@ class Replica:
             self._pools = {worker.rank: pools[worker.rank] for worker in self.workers}
 
     @property
-    def sender_info(self) -> dict[str, Any] | None:
+    def sender_info(self) -> SenderInfo | None:
         """How another replica reaches this one's pages."""
         pools = [self._pools.get(worker.rank) for worker in self.workers]
         if not self.is_ready or None in pools:

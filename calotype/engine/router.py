@@ -1,10 +1,7 @@
 """Which replica runs each request, and whether a request that did not succeed runs again."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Health, Replica
@@ -13,6 +10,7 @@ from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest
 from calotype.scheduler import DiffusionRequestStatus as Status
 from calotype.scheduler.kv_transfer import PinnedBlocks
+from calotype.scheduler_output import SenderInfo
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +65,7 @@ class RequestRouter:
             return usable[0]
         return min(usable, key=lambda replica: replica.scheduler.backlog + replica.uncached_tokens(request))
 
-    def _choose_sender(self, receiver: Replica, request: DiffusionRequest) -> dict[str, Any] | None:
+    def _choose_sender(self, receiver: Replica, request: DiffusionRequest) -> SenderInfo | None:
         """How to reach the replica that holds more of the request's prefix than `receiver` does, if any."""
         if len(self._replicas) == 1:
             return None
@@ -75,7 +73,7 @@ class RequestRouter:
         best = min([receiver, *senders], key=lambda replica: replica.uncached_tokens(request))
         return None if best is receiver else best.sender_info
 
-    def pin_on_sender(self, sender_info: dict[str, Any], hashes: Sequence[bytes]) -> PinnedBlocks | None:
+    def pin_on_sender(self, sender_info: SenderInfo, hashes: Sequence[bytes]) -> PinnedBlocks | None:
         """Pin pages on the chosen sender, unless it has restarted or slept since it was chosen."""
         sender = self._replicas[sender_info["replica"]]
         if sender.sender_info != sender_info:

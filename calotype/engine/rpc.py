@@ -1,7 +1,5 @@
 """Collective calls: one at a time, in order, between forwards."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Container, Sequence
 from concurrent.futures import Future
@@ -11,14 +9,15 @@ from typing import Any
 from calotype.engine.replica import Health, Replica
 from calotype.ipc.messages import Reply, Rpc
 
+RpcFuture = Future[list[Any]]
+"""Gives one value per rank. If it is cancelled before the call starts, the call never runs."""
+
 
 @dataclass
 class PendingRpc:
-    """`future` gives one value per rank. If it is cancelled before the call starts, the call never runs."""
-
     message: Rpc
     replica_indices: Container[object]
-    future: Future[list[Any]] = field(default_factory=Future)
+    future: RpcFuture = field(default_factory=Future)
     replies: dict[int, Reply] = field(default_factory=dict)
 
 

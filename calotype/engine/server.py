@@ -339,7 +339,7 @@ class ClientSession:
             return engine.async_collective_rpc(
                 call.method, call.timeout, tuple(call.args), call.kwargs, call.unique_reply_rank
             )
-        own_request = call.argument if call.argument in self._accepted else None  # another client's stays hidden
+        own_request = call.argument if call.argument in self._accepted else ""  # another client's stays hidden
         actions: dict[str, Callable[[], Any]] = {
             "stats": engine.stats,
             "sleep": engine.sleep,
@@ -407,7 +407,7 @@ def _intake_threads() -> ThreadPoolExecutor:
 class _PhaseHandler(logging.Handler):
     """Turns the lines that start-up logs into announcements."""
 
-    def __init__(self, announce: Any) -> None:
+    def __init__(self, announce: Callable[[str], object]) -> None:
         super().__init__()
         self._announce = announce
 

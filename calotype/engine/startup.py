@@ -1,7 +1,5 @@
 """The engine's start: checking the parallel layout, sizing the K/V pool, and warming up."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import logging

@@ -4,8 +4,6 @@ Torch counts one importer per export. Here a handle may be opened by every rank,
 so the exporter settles torch's counter at once and keeps the memory alive itself until it drops the handle.
 """
 
-from __future__ import annotations
-
 import functools
 import subprocess
 import sys

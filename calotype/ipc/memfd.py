@@ -1,7 +1,5 @@
 """Host memory behind anonymous files. Nothing has a name, so nothing outlives its processes."""
 
-from __future__ import annotations
-
 import fcntl
 import mmap
 import os

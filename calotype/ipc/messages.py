@@ -1,7 +1,5 @@
 """Every message, grouped by receiver, and the envelope that carries it: msgpack `[version, {type, ...}]`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 

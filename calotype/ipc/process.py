@@ -1,7 +1,5 @@
 """Starting, watching and ending child processes."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import ctypes

@@ -1,7 +1,5 @@
 """ZeroMQ sockets with safe options, the folder that holds their files, and a way to wake a poll."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import math

@@ -1,7 +1,5 @@
 """Gives requests their pages: all that a request needs or none, sharing those whose content is already known."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 

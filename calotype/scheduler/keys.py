@@ -1,7 +1,5 @@
 """Batch keys: two requests may share a forward, or a whole pipeline call, only if their keys are equal."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,14 +1,11 @@
 """The scheduler's side of copying prefix pages from another replica. Each copy is called a load."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from calotype.scheduler.pool import PagePool
 from calotype.scheduler.state import Allocation
-from calotype.scheduler_output import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, kv_load_id
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVConnectorMetadata, KVLoad, SenderInfo, kv_load_id
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class PinnedBlocks:
     pages: tuple[int, ...]
 
 
-PinOnSender = Callable[[dict[str, Any], Sequence[bytes]], PinnedBlocks | None]
+PinOnSender = Callable[[SenderInfo, Sequence[bytes]], PinnedBlocks | None]
 """Pins the leading pages of some hashes on the replica that a `kv_sender_info` names."""
 
 
@@ -48,7 +45,7 @@ class KVTransferTracker:
     def is_loading(self, allocation: Allocation | None) -> bool:
         return allocation is not None and not allocation.load_ids.isdisjoint(self._pinned)
 
-    def plan(self, allocation: Allocation, sender: dict[str, Any] | None, *, prefetch: bool) -> None:
+    def plan(self, allocation: Allocation, sender: SenderInfo | None, *, prefetch: bool) -> None:
         """Plan to copy whatever the sender holds of the pages that a new allocation would have to write."""
         if sender is None or self._pin_on_sender is None:
             return

@@ -1,7 +1,5 @@
 """A pool of page numbers with reference counts and a prefix cache."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """The order in which requests are offered a place in the next forward."""
 
-from __future__ import annotations
-
 import bisect
 import operator
 import weakref

@@ -1,7 +1,5 @@
 """Fills each forward, and accounts for what comes back."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """Turns an HTTP request into the client's arguments. Whatever the model cannot honour is refused here."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import math

@@ -1,7 +1,5 @@
 """Every failure as OpenAI's error object, with its status and without the server's paths."""
 
-from __future__ import annotations
-
 import json
 import logging
 import re

@@ -1,9 +1,5 @@
 """The engine's statistics and the server's own, for Prometheus."""
 
-from __future__ import annotations
-
-import asyncio
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, get_args
@@ -12,7 +8,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from calotype.errors import CalotypeError
 from calotype.serve.service import Service, State
 from calotype.serve.store import Store
 
@@ -53,12 +48,7 @@ class Metrics(Collector):
 
     async def render(self) -> bytes:
         """The engine's figures are left out while it cannot give them."""
-        stats = None
-        if self._service.state != "loading":
-            with contextlib.suppress(CalotypeError, TimeoutError):
-                async with asyncio.timeout(_STATS_SECONDS):
-                    stats = await self._service.client.stats()
-        self._stats = stats
+        self._stats = await self._service.stats(_STATS_SECONDS)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:

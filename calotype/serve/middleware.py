@@ -1,7 +1,5 @@
 """What holds for every route: the key, the bound on bodies, the abort on a dropped connection, ids and logs."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import logging

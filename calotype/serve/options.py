@@ -1,7 +1,5 @@
 """What an operator can set about the HTTP server."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

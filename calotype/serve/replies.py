@@ -1,7 +1,5 @@
 """A job's pictures as OpenAI's responses and stream events. All encoding runs off the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import io

@@ -1,7 +1,5 @@
 """The bodies of OpenAI's images API, as far as this server honours them. Any other field is refused."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from fastapi import UploadFile

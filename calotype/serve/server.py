@@ -1,7 +1,5 @@
 """Runs the HTTP application under uvicorn, in the service's event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress

@@ -36,12 +36,18 @@ class Service:
         self._asked_to_stop = asyncio.Event()
         self._out_of_patience = asyncio.Event()  # a second signal has come
 
+    async def stats(self, timeout: float) -> dict[str, Any] | None:
+        """The engine's statistics, unless it cannot give them in time."""
+        with contextlib.suppress(CalotypeError, TimeoutError):
+            async with asyncio.timeout(timeout):  # `wait_for` can swallow the cancellation of a dropped connection
+                if self.state != "loading":
+                    return await self.client.stats()
+        return None
+
     async def current_state(self) -> State:
         """Any joined program may put the engine to sleep, so only the engine knows that."""
-        with contextlib.suppress(CalotypeError, TimeoutError):
-            async with asyncio.timeout(1):  # `wait_for` can swallow the cancellation that a dropped connection sends
-                if self.state == "ready" and (await self.client.stats())["asleep"]:
-                    return "asleep"
+        if self.state == "ready" and (stats := await self.stats(timeout=1)) and stats["asleep"]:
+            return "asleep"
         return self.state
 
     async def run(self, front_end: FrontEnd | None, drain_seconds: float) -> int:

@@ -1,7 +1,5 @@
 """Pictures that wait in memory to be fetched by URL."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 import time
