@@ -1,6 +1,6 @@
-"""The time of a scheduling cycle, `schedule` plus `update_from_output`, by the length of the queue.
+"""The time of a scheduler step, `schedule` plus `update_from_output`, by the length of the queue.
 
-In a steady cycle the batch stays as it was. In a changing one, a request has just left and another has arrived.
+In a steady step the batch stays as it was. In a changing one, a request has just left and another has arrived.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Driver:
 
     def replace_one(self) -> None:
         self.scheduler.finish_requests(self._batch[0], DiffusionRequestStatus.FINISHED_ABORTED)
-        for request_id in self.scheduler.take_due():
+        for request_id in self.scheduler.pop_finished():
             self.scheduler.pop_request_state(request_id)
         self._add()
 

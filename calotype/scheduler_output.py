@@ -1,4 +1,4 @@
-"""What the scheduler tells a replica's workers to do in one cycle."""
+"""What the scheduler tells a replica's workers to do in one scheduler step."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import Any, Protocol, TypedDict
 
 from calotype.kv import DiffusionKVMetadata
 from calotype.request import DiffusionRequest
+
+SenderInfo = dict[str, Any]
+"""How the workers of one replica reach the pages of another."""
 
 
 class _RequestRecord(Protocol):
@@ -54,7 +57,7 @@ class KVPrefetchJob(TypedDict):
     """The waiting request whose pages are being fetched, so that workers can open its sender early."""
 
     request_id: str
-    kv_sender_info: dict[str, Any]
+    kv_sender_info: SenderInfo
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class KVLoad:
     """Copy `source_pages` of another replica into `target_pages`, for one sequence or context."""
 
     load_id: str
-    kv_sender_info: dict[str, Any]
+    kv_sender_info: SenderInfo
     source_group: int
     target_group: int
     source_pages: tuple[int, ...]
@@ -76,14 +79,14 @@ def kv_load_id(allocation_generation: int, position: int) -> str:
 
 @dataclass
 class KVConnectorMetadata:
-    """The loads that start in this cycle. It is present but empty when there is only something to retire or watch."""
+    """The loads that start now. It is present but empty when there is only something to retire or watch."""
 
     loads: list[KVLoad] = field(default_factory=list)
 
 
 @dataclass
 class DiffusionSchedulerOutput:
-    """One cycle. Workers drop finished and preempted ids, start and await loads, then run the forward.
+    """One scheduler step. Workers drop finished and preempted ids, start and await loads, then run the forward.
 
     With `kv_pool_pages`, no request holds a page any more, and an empty pool of that size comes before the loads.
     """

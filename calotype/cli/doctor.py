@@ -1,7 +1,5 @@
 """`calotype doctor`: what this machine offers, found by trying it."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import platform
@@ -34,7 +32,8 @@ def run(parsed: argparse.Namespace) -> int:
         try:
             answer = check()
         except Exception as error:
-            answer, healthy = f"FAILED: {describe(error)}", False
+            answer = f"FAILED: {describe(error)}"
+            healthy = False
         print(f"{name:<18} {answer}", flush=True)
     return 0 if healthy else 1
 
@@ -83,5 +82,6 @@ def _cuda_ipc() -> str:
 
     if not torch.cuda.is_available():
         return "unavailable without a GPU"
-    works = cuda.works(torch.device("cuda", 0))
-    return "works" if works else "does not work here, so tensors will pass through host memory"
+    if cuda.works(torch.device("cuda", 0)):
+        return "works"
+    return "does not work here, so tensors will pass through host memory"

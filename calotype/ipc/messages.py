@@ -1,16 +1,15 @@
 """Every message, grouped by receiver, and the envelope that carries it: msgpack `[version, {type, ...}]`."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from calotype.config import DiffusionConfig
-from calotype.scheduler_output import DiffusionSchedulerOutput
 from calotype.handle import TensorHandle
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RequestOutput, RunnerOutput
 from calotype.request import Inputs
+from calotype.scheduler_output import DiffusionSchedulerOutput
 
 PROTOCOL_VERSION = 1
 
@@ -38,8 +37,8 @@ class Phase(Message):
     name: str
 
 
-class Call(Message):
-    """Run a worker method."""
+class Rpc(Message):
+    """A collective call: run a method of every worker's runner."""
 
     call_id: int
     method: str
@@ -93,22 +92,29 @@ class Control(Message):
     argument: str | None = None
 
 
-class CancelCall(Message):
+class CancelRpc(Message):
     call_id: int
 
 
 # To a client.
 
 
-class Welcome(Message):
-    """The engine is ready. `arguments` names what a request may pass to this model."""
+@dataclass(frozen=True)
+class ModelInfo:
+    """The loaded model: its diffusers pipeline, what it makes, the arguments it takes, and the engine's options."""
 
-    config: DiffusionConfig
     pipeline: str
     output_kind: str
-    arguments: list[str]
-    known_words: list[str]
-    default_steps: int | None = None
+    arguments: tuple[str, ...]
+    known_words: tuple[str, ...]
+    config: DiffusionConfig
+    default_steps: int | None
+
+
+class Welcome(Message):
+    """The engine is ready."""
+
+    info: ModelInfo
 
 
 class Output(Message):
@@ -170,7 +176,7 @@ class PoolReady(Message):
 class StepDone(Message):
     """From a replica's leader. `loads` tells, for each load that has ended on all ranks, whether it worked.
 
-    `decoding` names the requests for which a `Decoded` will follow.
+    `decoding` names the requests for which a `DecodeDone` will follow.
     """
 
     step_id: int
@@ -181,15 +187,15 @@ class StepDone(Message):
     decoding: list[str] = []
 
 
-class Progress(Message):
-    """A step or chunk from inside a whole-request cycle."""
+class StepProgress(Message):
+    """A step or chunk from inside a request that runs whole."""
 
     request_id: str
     output: DiffusionOutput
 
 
-class Decoded(Message):
-    """The result of a large decode that ran beside later steps. `step_id` is the cycle that started it."""
+class DecodeDone(Message):
+    """The result of a large decode that ran beside later steps. `step_id` is the scheduler step that started it."""
 
     step_id: int
     output: RunnerOutput
@@ -204,10 +210,10 @@ class Broken(Message):
     out_of_memory: bool = False
 
 
-FromClient = Hello | Submit | Abort | Call | Control | CancelCall | Release | Shutdown
+FromClient = Hello | Submit | Abort | Rpc | Control | CancelRpc | Release | Shutdown
 ToClient = Hello | Phase | Welcome | Reply | Output | Failure
-ToWorker = Start | AllocatePool | Step | Call | Release | Shutdown
-FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | Progress | Decoded | Reply | Broken
+ToWorker = Start | AllocatePool | Step | Rpc | Release | Shutdown
+FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | StepProgress | DecodeDone | Reply | Broken
 
 M = TypeVar("M")
 
@@ -219,7 +225,7 @@ def outputs_in(message: Message) -> list[DiffusionOutput]:
     match message:
         case StepDone(output=batch):
             return [entry.result for entry in batch.runner_outputs if entry.result is not None]
-        case Decoded(output=RunnerOutput(result=DiffusionOutput() as output)) | Progress(output=output):
+        case DecodeDone(output=RunnerOutput(result=DiffusionOutput() as output)) | StepProgress(output=output):
             return [output]
     return []
 

@@ -1,9 +1,5 @@
 """The engine's statistics and the server's own, for Prometheus."""
 
-from __future__ import annotations
-
-import asyncio
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, get_args
@@ -12,7 +8,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from calotype.errors import CalotypeError
 from calotype.serve.service import Service, State
 from calotype.serve.store import Store
 
@@ -37,7 +32,8 @@ _COUNTERS = {
 
 class Metrics(Collector):
     def __init__(self, service: Service, store: Store) -> None:
-        self._service, self._store = service, store
+        self._service = service
+        self._store = store
         self._stats: dict[str, Any] | None = None
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -52,17 +48,14 @@ class Metrics(Collector):
 
     async def render(self) -> bytes:
         """The engine's figures are left out while it cannot give them."""
-        stats = None
-        if self._service.state != "loading":
-            with contextlib.suppress(CalotypeError, TimeoutError):
-                async with asyncio.timeout(_STATS_SECONDS):
-                    stats = await self._service.client.stats()
-        self._stats = stats
+        self._stats = await self._service.stats(_STATS_SECONDS)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         states = GaugeMetricFamily("calotype_state", "1 for the state that /health reports.", labels=["state"])
-        current = "asleep" if self._stats and self._stats["asleep"] else self._service.state
+        current = self._service.state
+        if self._stats and self._stats["asleep"]:
+            current = "asleep"
         for state in get_args(State):
             states.add_metric([state], state == current)
         yield states
@@ -79,7 +72,7 @@ def _of_engine(stats: dict[str, Any]) -> Iterator[Metric]:
     requests = CounterMetricFamily("calotype_requests", "Requests that have ended, of all clients.", labels=["outcome"])
     for outcome in ("completed", "aborted", "failed"):
         requests.add_metric([outcome], stats[outcome])
-    batches = HistogramMetricFamily("calotype_batch_size", "Requests in a scheduler cycle.")
+    batches = HistogramMetricFamily("calotype_batch_size", "Requests in a scheduler step.")
     batches.add_metric([], *_cumulative(stats["batch_size"]))
     stages = HistogramMetricFamily("calotype_stage_seconds", "Time of completed requests, by stage.", labels=["stage"])
     for stage, histogram in stats["stage_seconds"].items():

@@ -1,7 +1,5 @@
 """Pictures that wait in memory to be fetched by URL."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 import time
@@ -24,7 +22,8 @@ class Store:
 
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self.num_bytes = 0
-        self._max_bytes, self._seconds = max_bytes, seconds
+        self._max_bytes = max_bytes
+        self._seconds = seconds
         self._entries: dict[str, _Entry] = {}
 
     def put(self, contents: Sequence[bytes], suffix: str) -> list[str]:
