@@ -52,6 +52,6 @@ def test_requests_pass_through_every_class(qwen, monkeypatch):
             request = DiffusionRequest("edit", "a fox", sampling, {"image": ipc.export(picture(0))})
             running.postprocess_output(request, running.add_req_and_wait_for_response(request))
             built.update(running.collective_rpc("census")[0])
-    # Only a copy between replicas needs this one; tests/test_parallel.py makes them.
+    # Only a copy between replicas needs this one; tests/runner/test_parallel.py makes them.
     assert {kind.__name__ for kind in CLASSES} - built == {"KVConnectorMetadata"}
     assert len(built) > 30

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import calotype
-from tests.checkpoints import example_call, load_pipeline
 from tests.support import (
     SMALL,
     assert_all_match,
@@ -18,6 +17,7 @@ from tests.support import (
     oracle,
     picture,
 )
+from tests.support.checkpoints import example_call, load_pipeline
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import torch
 
 from calotype import ipc
 from calotype.ipc import cuda
-from tests.test_handles import read_elsewhere
+from tests.ipc.test_handles import read_elsewhere
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.loras import make_lora
 from tests.serve.support import ENDLESS, HTTP, Server, with_small_defaults
+from tests.support.loras import make_lora
 
 
 @pytest.fixture(scope="package")
@@ -21,7 +21,7 @@ def loras(model, tmp_path_factory):
 def server(model, loras):
     """No key and wide limits. Its runner can be told to fail."""
     flags = [f"--lora={name}={path}" for name, path in loras.items()]
-    flags += ["--max-steps", ENDLESS, "--diffusion-model-runner-cls", "tests.runners.WatchedRunner"]
+    flags += ["--max-steps", ENDLESS, "--diffusion-model-runner-cls", "tests.support.runners.WatchedRunner"]
     with Server(model, *HTTP, *flags) as server:
         yield server.until_ready()
 

@@ -1,9 +1,9 @@
 """Engines that compute real values on the simulated GPU."""
 
 import calotype
-from tests.checkpoints import example_call
 from tests.simgpu.card import steady_step
 from tests.support import checkpoint, with_defaults
+from tests.support.checkpoints import example_call
 
 PACING = ["an event in stepper.py:_pace"]
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import calotype
-from tests.loras import lora_oracle, make_lora
 from tests.simgpu.support import PACING, small_model, start, steady_waits, take_stages
 from tests.support import (
     QWEN,
@@ -19,6 +18,7 @@ from tests.support import (
     oracle,
     picture,
 )
+from tests.support.loras import lora_oracle, make_lora
 
 MIB = 2**20
 PLANTED = "tests.simgpu.planted.PlantedRunner"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.checkpoints import example_call
 from tests.simgpu.support import PACING, small_model, start, steady_waits
 from tests.support import QWEN, assert_all_match, assert_matches, picture
+from tests.support.checkpoints import example_call
 
 full = pytest.mark.full
 EDIT = {"image": picture(1), "max_sequence_length": 32}

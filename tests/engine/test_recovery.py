@@ -1,0 +1,126 @@
+"""One worker that raises, exits or hangs while it serves."""
+
+import os
+import signal
+
+import pytest
+
+import calotype
+from tests.support import SMALL, assert_close, eventually, is_gone, media, oracle, picture
+from tests.support.faults import LARGE, PATIENCE, STEP_TIMEOUT, assert_serves, submit_together
+
+full = pytest.mark.full
+STAGES = ("encode", "step", "decode")
+
+
+@pytest.fixture(scope="module")
+def engine(qwen, module_faults):
+    with module_faults.client(qwen, step_timeout=STEP_TIMEOUT) as client:
+        yield client
+
+
+def assert_right(job, model, **call):
+    assert_close(media(job.result(PATIENCE)), oracle(model, **call))
+
+
+@pytest.mark.parametrize(
+    ("stage", "action", "size"),
+    [*((stage, "raise", SMALL) for stage in STAGES), ("decode", "raise", LARGE), ("step", "raise surrogate", SMALL)],
+)
+def test_an_exception_fails_its_request_and_restarts_nothing(engine, faults, qwen, stage, action, size):
+    before = engine.stats()["worker_pids"]
+    faults.arm(stage, action, prompt="victim")
+    with pytest.raises(calotype.GenerationError, match=r"failed on rank 0 \(RuntimeError: injected fault"):
+        engine.generate("victim", **size)
+    assert_serves(engine, qwen)
+    assert engine.stats()["worker_pids"] == before
+
+
+@pytest.mark.parametrize("stage", ["encode", "decode"])
+def test_an_exception_outside_the_forward_spares_the_rest_of_the_batch(engine, faults, qwen, stage):
+    faults.arm(stage, "raise", prompt="victim")
+    calls = [{"prompt": prompt, "seed": 1, **SMALL} for prompt in ("victim", "neighbour")]
+    victim, neighbour = submit_together(engine, faults, calls)
+    with pytest.raises(calotype.GenerationError, match="injected fault"):
+        victim.result(PATIENCE)
+    assert_right(neighbour, qwen, **calls[1])
+
+
+@pytest.mark.parametrize(
+    ("stage", "action", "size"),
+    [
+        pytest.param("encode", "exit", SMALL, marks=full),
+        ("step", "exit", SMALL),
+        pytest.param("decode", "exit", SMALL, marks=full),
+        pytest.param("decode", "exit", LARGE, marks=full),
+        *(pytest.param(stage, "hang", SMALL, marks=full) for stage in STAGES),
+        ("decode", "hang", LARGE),
+    ],
+)
+def test_requests_run_again_after_an_exit_or_hang(engine, faults, qwen, stage, action, size):
+    """The edit's reference has to outlive the worker, and the victim's events must not start over."""
+    order = faults.arm(stage, action, prompt="victim", after=2 * (stage == "step"))
+    victim = {"prompt": "victim", "seed": 1, **size}
+    edit = {"prompt": "an edit", "seed": 2, "image": picture(0), "output_resolution": 64, **SMALL}
+    jobs = submit_together(engine, faults, [victim, edit])
+    assert [event.step for event in jobs[0]] == list(range(1, size["num_inference_steps"] + 1))
+    assert_right(jobs[0], qwen, **victim)
+    assert_right(jobs[1], qwen, **edit)
+    assert is_gone(order.wait())
+    assert_serves(engine, qwen)
+
+
+def test_a_request_that_keeps_killing_workers_fails_alone(engine, faults, qwen):
+    """Its last step is short, so the neighbour's first would be sent out behind it and share the suspicion."""
+    order = faults.arm("decode", "exit", prompt="poison", times=None)
+    calls = [
+        {"prompt": "poison", "seed": 1, **SMALL, "num_inference_steps": 6, "priority": 1},
+        {"prompt": "neighbour", "seed": 2, **SMALL, "num_inference_steps": 40},
+    ]
+    poison, neighbour = submit_together(engine, faults, calls)
+    eventually(lambda: poison.done() or len(order.strikes) > 3, PATIENCE)
+    with pytest.raises(calotype.GenerationError, match=r"twice stopped a worker.*exited with status 7"):
+        poison.result(0)
+    assert len(order.strikes) == 3  # once in company, twice alone
+    assert_right(neighbour, qwen, **calls[1])
+    assert_serves(engine, qwen)
+
+
+@full
+def test_a_background_decode_that_keeps_killing_workers_is_told_from_the_steps_beside_it(engine, faults, qwen):
+    order = faults.arm("decode", "exit", prompt="poison", times=None)
+    calls = [
+        {"prompt": "poison", "seed": 1, **LARGE},
+        {"prompt": "neighbour", "seed": 2, **SMALL, "num_inference_steps": 200},
+    ]
+    poison, neighbour = submit_together(engine, faults, calls)
+    eventually(lambda: poison.done() or len(order.strikes) > 3, PATIENCE)
+    with pytest.raises(calotype.GenerationError, match="twice stopped a worker"):
+        poison.result(0)
+    assert_right(neighbour, qwen, **calls[1])
+
+
+@full
+def test_a_worker_killed_in_its_sleep_is_replaced(engine, qwen):
+    engine.sleep()
+    (worker,) = engine.stats()["worker_pids"]
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: worker not in engine.stats()["worker_pids"])
+    engine.wake_up()
+    assert_serves(engine, qwen)
+
+
+@full
+def test_a_call_that_kills_the_worker_fails_and_does_not_run_again(engine, qwen):
+    restarts = engine.stats()["restarts"]
+    with pytest.raises(RuntimeError, match="worker 0 exited with status 7 while running a call"):
+        engine.collective_rpc("die")
+    assert_serves(engine, qwen)
+    assert engine.stats()["restarts"] == restarts + 1
+
+
+def test_an_error_that_spoils_the_device_restarts_the_worker(engine, faults, qwen):
+    workers = engine.stats()["worker_pids"]
+    order = faults.arm("encode", "spoil the device")
+    assert_serves(engine, qwen)
+    assert order.strikes == workers != engine.stats()["worker_pids"]

@@ -1,0 +1,108 @@
+"""Starts that fail, restarts that keep failing, and closing."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import calotype
+from tests.support import SMALL, eventually, is_gone
+from tests.support.faults import LONG, PATIENCE, STEP_TIMEOUT, assert_serves
+
+full = pytest.mark.full
+CAUSES = {"raise": "RuntimeError: injected fault", "exit": "exited with status 7", "hang": "hung"}
+
+
+def fail_to_start(faults, model, stage, action, rank, **options):
+    """The constructor's error. A deadline is lengthened until even a busy machine reaches the fault before it."""
+    deadline = "startup_timeout" if stage == "load" else "step_timeout"
+    order = faults.arm(stage, action, rank=rank)
+    for attempt in range(5):
+        timeout = {deadline: STEP_TIMEOUT * 2**attempt} if action == "hang" else {}
+        with pytest.raises(calotype.EngineDeadError) as failure:
+            faults.client(model, **options | timeout)
+        if order.strikes:
+            break
+    assert len(order.strikes) == 1
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("action", "ranks"),
+    [("raise", 1), *(pytest.param(a, r, marks=full) for r in (1, 2) for a in CAUSES if (a, r) != ("raise", 1))],
+)
+def test_a_fault_in_loading_is_raised_with_rank_phase_and_cause(qwen, faults, private_tmp, action, ranks):
+    message = fail_to_start(faults, qwen, "load", action, ranks - 1, tensor_parallel_size=ranks)
+    rank = f"worker {ranks - 1} "
+    assert rank in message or (action == "hang" and "worker 0 or 1 " in message)  # its peer may be loading still
+    assert "while loading the model" in message or "worker 0 or 1 " in message
+    assert CAUSES[action] in message
+    assert private_tmp.remains() == []
+
+
+@pytest.mark.parametrize(
+    ("action", "ranks"), [("raise", 1), pytest.param("exit", 2, marks=full), pytest.param("hang", 1, marks=full)]
+)
+def test_a_fault_in_warm_up_is_raised_with_rank_phase_and_cause(qwen, faults, private_tmp, action, ranks):
+    message = fail_to_start(faults, qwen, "step", action, ranks - 1, tensor_parallel_size=ranks)
+    assert f"worker {ranks - 1} " in message or f"on rank {ranks - 1} " in message
+    assert "while warming up" in message
+    assert CAUSES[action] in message
+    assert private_tmp.remains() == []
+
+
+def test_restarts_back_off_and_then_every_caller_gets_the_cause(qwen, faults, private_tmp):
+    with faults.client(qwen, max_restarts=3) as client, calotype.Client.connect(client.address) as joined:
+        with faults.holding("step") as gate:
+            jobs = [client.submit("running", **SMALL), joined.submit("waiting", **SMALL)]
+            worker, order = gate.wait(), faults.arm("load", "raise", times=None)
+            os.kill(worker, signal.SIGKILL)
+        with ThreadPoolExecutor(1) as thread:
+            call = thread.submit(lambda: eventually(lambda: order.strikes) and client.collective_rpc("ping"))
+            workers, pauses = watch_restarts(client, worker)
+        for use in (*(job.result for job in jobs), call.result, client.stats, lambda: joined.submit("late", **SMALL)):
+            with pytest.raises(calotype.EngineDeadError, match=r"max_restarts=3.*loading the model.*injected fault"):
+                use()
+    assert workers == order.strikes and len(workers) == 3
+    assert pauses[1] >= 0.2 and pauses[2] >= 0.7
+    assert private_tmp.remains() == []
+
+
+def watch_restarts(client, first):
+    """Each new worker until the engine dies, and an upper bound of the time for which there was none before it."""
+    workers, pauses, last_seen = [first], [], time.monotonic()
+    with pytest.raises(calotype.EngineDeadError):
+        while True:
+            asked = time.monotonic()
+            if pids := client.stats()["worker_pids"]:
+                if pids[0] != workers[-1]:
+                    workers += pids
+                    pauses.append(time.monotonic() - last_seen)
+                last_seen = asked
+            time.sleep(0.05)
+    return workers[1:], pauses
+
+
+def test_a_client_outlives_its_makers_thread_and_closes_over_a_worker_deaf_to_sigterm(qwen, faults, private_tmp):
+    faults.arm("load", "ignore SIGTERM")
+    with ThreadPoolExecutor(1) as thread:
+        client = thread.submit(faults.client, qwen).result()
+    with client:
+        assert_serves(client, qwen)
+        assert client.stats()["restarts"] == 0
+        assert private_tmp.remains()
+        order = faults.arm("step", "hang")
+        job = client.submit("stuck", **LONG)
+        worker = order.wait()
+    assert is_gone(worker)
+    with pytest.raises(calotype.EngineDeadError, match="closed"):
+        job.result(PATIENCE)
+    client.close()
+    assert private_tmp.remains() == []
+
+
+def test_a_message_limit_below_a_greeting_does_not_hang_the_constructor(tmp_path):
+    with pytest.raises(calotype.InvalidRequestError, match=r"model_index\.json is missing"):
+        calotype.Client(tmp_path, max_message_bytes=1)

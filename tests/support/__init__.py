@@ -1,0 +1,130 @@
+"""Checkpoints, the diffusers oracle and small helpers that all tests share."""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+TOLERANCE = 1e-3
+QWEN = "qwen-image-2.1"
+SMALL = {"height": 64, "width": 64, "num_inference_steps": 3, "output_type": "np"}
+
+
+def checkpoint(family=QWEN, **options):
+    """A random-weight checkpoint, built once per test run. See `make_checkpoint` for the options."""
+    return _checkpoint(family, json.dumps(options, sort_keys=True))
+
+
+@functools.cache
+def _checkpoint(family, options):
+    from tests.support.checkpoints import make_checkpoint
+
+    folder = tempfile.mkdtemp(prefix="checkpoint-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return make_checkpoint(family, folder, **json.loads(options))
+
+
+def with_defaults(source, folder, **defaults):
+    """A copy of a checkpoint whose requests have these defaults."""
+    shutil.copytree(source, folder)
+    (folder / "generation_defaults.json").write_text(json.dumps({"version": 1, "defaults": defaults}))
+    return folder
+
+
+def load_stock(path):
+    """A stock diffusers pipeline in float32 that the caller may modify."""
+    import torch
+
+    from tests.support.checkpoints import load_pipeline
+
+    pipeline = load_pipeline(path, dtype=torch.float32)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+stock = functools.cache(load_stock)
+
+
+def oracle(model, prompt=None, *, seed, **arguments):
+    """What stock diffusers gives, one output at a time. `model` is a checkpoint's path or a pipeline."""
+    import torch
+
+    pipeline = stock(model) if isinstance(model, Path) else model
+    count = arguments.pop("num_images_per_prompt", 0) or arguments.pop("num_videos_per_prompt", 1)
+    arguments.setdefault("output_type", "np")
+    outputs = [
+        pipeline(prompt=prompt, generator=torch.Generator("cpu").manual_seed(seed + index), **arguments)[0]
+        for index in range(count)
+    ]
+    return np.concatenate([np.asarray(output) for output in outputs])
+
+
+def media(result):
+    return np.asarray(next(m for m in (result.images, result.frames, result.audios) if m is not None))
+
+
+def assert_close(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    assert expected.std() > 0.01, "the reference is flat, so agreeing with it shows nothing"
+    assert np.abs(actual - expected).max() <= TOLERANCE
+
+
+def assert_matches(client, model, prompt=None, *, seed=0, **arguments):
+    """Generate with `client` and compare with diffusers. Returns the result."""
+    arguments.setdefault("output_type", "np")
+    result = client.generate(prompt, seed=seed, **arguments)
+    assert_close(media(result), oracle(model, prompt, seed=seed, **arguments))
+    return result
+
+
+def assert_all_match(client, model, calls):
+    """Submit `calls`, each a dict with a prompt and a seed, together, and compare each with diffusers."""
+    calls = [{"output_type": "np"} | call for call in calls]
+    jobs = [client.submit(**call) for call in calls]
+    for job, call in zip(jobs, calls, strict=True):
+        assert_close(media(job.result(300)), oracle(model, **call))
+
+
+def picture(seed, width=64, height=64, mode="RGB"):
+    """Smooth random colours."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, len(mode)), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def shared_memory_of(pid):
+    """The tensors that a process holds open."""
+    links = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            links.append(str(descriptor.readlink()))
+        except OSError:
+            continue
+    return [link for link in links if "memfd:calotype" in link]
+
+
+def assert_idle(client):
+    """No request is left, and no page is held."""
+    eventually(lambda: not any(client.stats()[key] for key in ("running", "waiting", "kv_pages_in_use")))
