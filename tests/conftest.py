@@ -12,10 +12,8 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 import psutil
 import pytest
 
-import calotype
 from tests import support
-from tests.support import eventually, is_gone, shared_memory_of
-from tests.support.faults import Faults, assert_serves
+from tests.support import assert_serves, eventually, is_gone, shared_memory_of, steering
 
 with contextlib.suppress(ImportError):  # the GPU tests need only pytest
     from hypothesis import settings
@@ -42,6 +40,14 @@ def _own_cache_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _fresh_steering():
+    """A test finds no orders and no log, and leaves none for an engine that starts before the next test."""
+    steering.reset()
+    yield
+    steering.reset()
+
+
 @pytest.fixture(scope="session")
 def qwen():
     """The path of a tiny Qwen-Image 2.1 checkpoint."""
@@ -50,39 +56,17 @@ def qwen():
 
 @pytest.fixture(scope="session")
 def client(qwen):
-    """One engine for every test that leaves it as it found it."""
-    runner = "tests.support.runners.WatchedRunner"
-    with calotype.Client(qwen, device="cpu", max_num_seqs=8, diffusion_model_runner_cls=runner) as client:
+    """One steered engine for every test that leaves it as it found it."""
+    with steering.start(qwen, max_num_seqs=8) as client:
         yield client
 
 
-@pytest.fixture(scope="module")
-def module_faults(tmp_path_factory):
-    """For an engine that a module's tests share."""
-    return Faults(tmp_path_factory.mktemp("faults"))
-
-
 @pytest.fixture
-def faults(module_faults):
-    module_faults.clear()
-    yield module_faults
-    module_faults.clear()
-
-
-@pytest.fixture(scope="session")
-def _calm_engine(qwen, tmp_path_factory):
-    faults = Faults(tmp_path_factory.mktemp("faults"))
-    with faults.client(qwen) as client:
-        yield client, faults, client.stats()["worker_pids"]
-
-
-@pytest.fixture
-def calm(_calm_engine, qwen):
-    """A client and its faults, for tests that must leave the engine serving, with the same worker and no state."""
-    client, faults, workers = _calm_engine
-    faults.clear()
-    yield client, faults
-    faults.clear()
+def calm(client, qwen):
+    """The same engine, and a check that the test has left it serving, with the same worker and no state."""
+    workers = client.stats()["worker_pids"]
+    yield client
+    steering.reset()
     assert_serves(client, qwen)
     assert client.stats()["worker_pids"] == workers
     eventually(lambda: client.collective_rpc("held") == [{"states": 0, "ballast": 0}])

@@ -12,19 +12,31 @@ import pytest
 
 import calotype
 from calotype.ipc.sockets import Mailbox
-from tests.support import SMALL, assert_close, assert_idle, assert_matches, eventually, media, oracle, picture
-from tests.support.faults import LARGE, LONG, PATIENCE
+from tests.support import (
+    LARGE,
+    LONG,
+    PATIENCE,
+    SMALL,
+    assert_close,
+    assert_idle,
+    assert_matches,
+    eventually,
+    media,
+    oracle,
+    picture,
+    steering,
+)
 
 STEPS_BEFORE = 5
 
 
-def assert_aborts_within_two_steps(client, faults, start_and_leave):
+def assert_aborts_within_two_steps(client, start_and_leave):
     """`start_and_leave(reached)` submits "doomed", calls `reached()` to wait for its sixth step, and goes away."""
-    with faults.holding("step", prompt="doomed", after=STEPS_BEFORE) as gate:
+    with steering.hold("step", prompt="doomed", after=STEPS_BEFORE) as gate:
         start_and_leave(gate.wait)
         eventually(lambda: not client.stats()["running"])
     assert_idle(client)
-    assert 1 <= len(faults.calls("step", "doomed")) - STEPS_BEFORE <= 2
+    assert 1 <= len(steering.calls("step", prompt="doomed")) - STEPS_BEFORE <= 2
 
 
 def run_python(script, *arguments):
@@ -32,12 +44,11 @@ def run_python(script, *arguments):
 
 
 def test_threads_each_get_their_own_picture(calm, qwen):
-    client, _ = calm
     expected = [oracle(qwen, f"fox {index}", seed=index, **SMALL) for index in range(6)]
 
     def generate(turn):
-        assert client.collective_rpc("ping") == [0]
-        return media(client.generate(f"fox {turn % 6}", seed=turn % 6, **SMALL))
+        assert calm.collective_rpc("ping") == [0]
+        return media(calm.generate(f"fox {turn % 6}", seed=turn % 6, **SMALL))
 
     with ThreadPoolExecutor(12) as threads:
         for turn, actual in enumerate(threads.map(generate, range(36))):
@@ -45,66 +56,62 @@ def test_threads_each_get_their_own_picture(calm, qwen):
 
 
 def test_a_thread_that_is_descheduled_until_its_request_is_accepted(calm, qwen, monkeypatch):
-    client, faults = calm
     put = Mailbox.put
 
     def put_and_doze(mailbox, item):
         put(mailbox, item)
-        eventually(lambda: faults.calls("decode", "dozy"))
+        eventually(lambda: steering.calls("decode", prompt="dozy"))
 
     with monkeypatch.context() as patch:
         patch.setattr(Mailbox, "put", put_and_doze)
-        assert_matches(client, qwen, "dozy", **SMALL)
+        assert_matches(calm, qwen, "dozy", **SMALL)
 
 
 def test_the_blocking_client_works_inside_an_event_loop_as_in_a_notebook(calm, qwen):
     async def cell():
-        with calotype.Client.connect(calm[0].address) as client:
+        with calotype.Client.connect(calm.address) as client:
             assert_matches(client, qwen, "a fox", **SMALL)
 
     asyncio.run(cell())
 
 
 def test_an_async_client_outlives_its_event_loops(calm, qwen):
-    client = calotype.AsyncClient.connect(calm[0].address)
+    client = calotype.AsyncClient.connect(calm.address)
     job = asyncio.run(client.submit("a fox", seed=0, **SMALL))
     assert_close(media(asyncio.run(job.result())), oracle(qwen, "a fox", seed=0, **SMALL))
     asyncio.run(client.close())
 
 
 def test_abort(calm):
-    client, faults = calm
     jobs = []
 
     def abort(reached):
-        jobs.append(client.submit("doomed", **LONG))
+        jobs.append(calm.submit("doomed", **LONG))
         reached()
         jobs[0].abort()
 
-    assert_aborts_within_two_steps(client, faults, abort)
+    assert_aborts_within_two_steps(calm, abort)
     with pytest.raises(calotype.DiffusionRequestAbortedError):
         jobs[0].result(PATIENCE)
 
 
 def test_ctrl_c_in_generate(calm):
-    client, faults = calm
     kept = []  # as a notebook keeps the traceback, and with it the job
 
     def interrupt(reached):
         threading.Thread(target=lambda: reached() and signal.pthread_kill(main, signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt) as caught:
-            client.generate(["doomed", "its sibling"], **LONG)
+            calm.generate(["doomed", "its sibling"], **LONG)
         kept.append(caught)
 
     main, previous = threading.get_ident(), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        assert_aborts_within_two_steps(client, faults, interrupt)
+        assert_aborts_within_two_steps(calm, interrupt)
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
 def test_ctrl_c_just_as_the_request_leaves(calm, monkeypatch):
-    client, faults = calm
     put = Mailbox.put
 
     def interrupt(reached):
@@ -116,15 +123,15 @@ def test_ctrl_c_just_as_the_request_leaves(calm, monkeypatch):
 
         monkeypatch.setattr(Mailbox, "put", put_and_interrupt)
         with pytest.raises(KeyboardInterrupt):
-            client.generate("doomed", **LONG)
+            calm.generate("doomed", **LONG)
 
-    assert_aborts_within_two_steps(client, faults, interrupt)
+    assert_aborts_within_two_steps(calm, interrupt)
 
 
 @pytest.mark.parametrize("waiting_for", ["generate", "result", "events"])
 def test_a_cancelled_task(calm, waiting_for):
-    client, faults = calm
-    joined, jobs = calotype.AsyncClient.connect(client.address), []
+    joined = calotype.AsyncClient.connect(calm.address)
+    jobs = []
 
     async def work():
         if waiting_for == "generate":
@@ -141,37 +148,34 @@ def test_a_cancelled_task(calm, waiting_for):
         task.cancel()
         await asyncio.wait([task])
 
-    assert_aborts_within_two_steps(client, faults, lambda reached: asyncio.run(cancel(reached)))
+    assert_aborts_within_two_steps(calm, lambda reached: asyncio.run(cancel(reached)))
     asyncio.run(joined.close())
 
 
 def test_a_job_that_is_dropped_in_mid_stream(calm):
-    client, faults = calm
 
     def drop(reached):
-        for _ in client.submit("doomed", preview_every=1, **LONG):
+        for _ in calm.submit("doomed", preview_every=1, **LONG):
             reached()
             break
 
-    assert_aborts_within_two_steps(client, faults, drop)
+    assert_aborts_within_two_steps(calm, drop)
 
 
 def test_a_joined_client_that_closes(calm):
-    client, faults = calm
 
     def close(reached):
-        with calotype.Client.connect(client.address) as joined:
+        with calotype.Client.connect(calm.address) as joined:
             job = joined.submit("doomed", **LONG)
             reached()
         with pytest.raises(calotype.EngineDeadError, match="closed"):
             job.result(PATIENCE)
 
-    assert_aborts_within_two_steps(client, faults, close)
+    assert_aborts_within_two_steps(calm, close)
 
 
 def test_a_joined_client_that_freezes_and_is_then_killed(calm, qwen):
     """The engine then holds a reference picture and unread previews for it."""
-    client, faults = calm
     script = f"""
 import os, signal, sys, numpy, calotype
 client = calotype.Client.connect(sys.argv[1])
@@ -179,39 +183,37 @@ image = numpy.zeros((64, 64, 3), "uint8")
 job = client.submit("unread", image=image, output_resolution=64, preview_every=1, **{LONG})
 os.kill(os.getpid(), signal.SIGSTOP)
 """
-    with run_python(script, client.address) as caller:
+    with run_python(script, calm.address) as caller:
         try:
-            eventually(lambda: len(faults.calls("step", "unread")) > 20, PATIENCE)
-            assert_matches(client, qwen, "beside a frozen client", **SMALL)
-            with faults.holding("step", prompt="unread") as gate:
+            eventually(lambda: len(steering.calls("step", prompt="unread")) > 20, PATIENCE)
+            assert_matches(calm, qwen, "beside a frozen client", **SMALL)
+            with steering.hold("step", prompt="unread") as gate:
                 gate.wait()
-                steps = len(faults.calls("step"))
+                steps = len(steering.calls("step"))
                 caller.kill()
-                eventually(lambda: not client.stats()["running"] + client.stats()["waiting"])
+                eventually(lambda: not calm.stats()["running"] + calm.stats()["waiting"])
         finally:
             caller.kill()
-    assert_idle(client)
-    assert len(faults.calls("step")) <= steps + 1
+    assert_idle(calm)
+    assert len(steering.calls("step")) <= steps + 1
 
 
 def test_aborts_at_every_moment_leave_nothing(calm):
-    client, faults = calm
-    with faults.holding("decode", prompt="large") as gate:
-        large = client.submit("large", **LARGE)
+    with steering.hold("decode", prompt="large") as gate:
+        large = calm.submit("large", **LARGE)
         gate.wait()
         large.abort()
         with pytest.raises(calotype.DiffusionRequestAbortedError):
             large.result(PATIENCE)
     for milliseconds in range(0, 40, 2):
-        job = client.submit("an edit", image=picture(milliseconds), output_resolution=64, **LONG)
-        time.sleep(milliseconds / 1000)
+        job = calm.submit("an edit", image=picture(milliseconds), output_resolution=64, **LONG)
+        time.sleep(milliseconds / 1000)  # to hit the moments between stages too, where no gate stands
         job.abort()
         with pytest.raises(calotype.DiffusionRequestAbortedError):
             job.result(PATIENCE)
 
 
 def test_a_forked_child_is_told_to_connect_and_cannot_harm_its_parent(calm):
-    client, _ = calm
     script = f"""
 import os, sys, calotype
 client = calotype.Client.connect(sys.argv[1])
@@ -229,7 +231,7 @@ if not (child := os.fork()):
 os.waitpid(child, 0)
 print(job.done())
 """
-    with run_python(script, client.address) as caller:
+    with run_python(script, calm.address) as caller:
         try:
             assert caller.communicate(timeout=PATIENCE)[0].split() == ["True"] * 3 + ["64", "False"]
         finally:
@@ -238,7 +240,7 @@ print(job.done())
 
 def test_a_mistyped_control_argument_does_not_end_the_engine(calm):
     with pytest.raises(ValueError, match="Expected `str"):
-        calm[0].profile(True, 5)
+        calm.profile(True, 5)
 
 
 def test_a_refusal_that_quotes_an_undecodable_file_name_arrives(client, tmp_path):

@@ -13,7 +13,18 @@ import torch
 from PIL import Image
 
 import calotype
-from tests.support import SMALL, assert_close, assert_idle, eventually, is_gone, oracle, shared_memory_of, stock
+from tests.support import (
+    LONG,
+    SMALL,
+    assert_close,
+    assert_idle,
+    eventually,
+    is_gone,
+    oracle,
+    shared_memory_of,
+    steering,
+    stock,
+)
 
 
 def test_a_three_line_script_leaves_nothing_behind(qwen, tmp_path):
@@ -86,11 +97,11 @@ def test_events_previews_and_leaving_the_loop_early(client, qwen):
 
 
 def test_timeout_latents_and_abort(client):
-    job = client.submit("a fox", **SMALL | {"num_inference_steps": 1000})
-    client.collective_rpc("delay", args=("forward", 0.05))
-    next(iter(job))
-    with pytest.raises(TimeoutError, match="still running"):
-        job.result(timeout=0.01)
+    with steering.hold("step", after=1):
+        job = client.submit("a fox", **LONG)
+        next(iter(job))
+        with pytest.raises(TimeoutError, match="still running"):
+            job.result(timeout=0.01)
     earlier = job.latents()
     assert earlier.shape == (1, 16, 64)
     eventually(lambda: not torch.equal(earlier, job.latents()))
@@ -98,7 +109,6 @@ def test_timeout_latents_and_abort(client):
     with pytest.raises(calotype.DiffusionRequestAbortedError):
         job.result()
     assert (job.done(), job.latents()) == (True, None)
-    client.collective_rpc("delay", args=("forward", 0))
     assert_idle(client)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,11 +20,22 @@ from calotype.engine import (
 from calotype.models.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.scheduler import RequestScheduler, StepScheduler
-from tests.support import SMALL, assert_close, assert_idle, checkpoint, eventually, is_gone, oracle, picture
+from tests.support import (
+    PATIENCE,
+    SMALL,
+    assert_close,
+    assert_idle,
+    checkpoint,
+    eventually,
+    is_gone,
+    oracle,
+    picture,
+    steering,
+)
 
 
 class MeasuringEngine(DiffusionEngine):
-    default_diffusion_model_runner_cls = "tests.support.runners.MeasuringRunner"
+    default_diffusion_model_runner_cls = "tests.support.runner.MeasuringRunner"
 
 
 class CountingScheduler(StepScheduler):
@@ -37,22 +47,21 @@ class CountingScheduler(StepScheduler):
 
 
 @pytest.fixture(scope="module")
-def started(qwen, tmp_path_factory):
-    traces = tmp_path_factory.mktemp("traces")
+def started(qwen):
+    """An engine and its scheduler, with the statistics and the log as its start left them."""
     config = DiffusionConfig(
-        qwen, device="cpu", engine_backend=MeasuringEngine, profile_dir=traces, max_num_batched_tokens=4096
+        qwen, device="cpu", engine_backend=MeasuringEngine, profile_dir=steering.folder(), max_num_batched_tokens=4096
     )
     scheduler = CountingScheduler(config)
+    steering.clear_log()
     with DiffusionEngine.make_engine(config, scheduler) as engine:
-        yield engine, scheduler, engine.stats(), engine.collective_rpc("take_log")[0], traces
+        yield engine, scheduler, engine.stats(), steering.calls("encoded", "step")
 
 
 @pytest.fixture
 def engine(started):
     engine = started[0]
-    engine.collective_rpc("take_log")
     yield engine
-    engine.collective_rpc("delay", args=("forward", 0))
     assert_idle(engine)
 
 
@@ -70,12 +79,12 @@ def collect(stream):
 
 
 def test_start_up_measures_the_pool_warms_up_and_leaves_no_trace(started):
-    engine, scheduler, stats, log, _ = started
+    engine, scheduler, stats, log = started
     assert type(engine) is MeasuringEngine
     assert (engine.execution_mode, engine.dp_concurrent) == (DiffusionExecutionMode.STEP_BATCH, False)
     assert scheduler.cycles > 0
-    assert [entry[0] for entry in log] == ["encode", "forward", "forward"] * 2
-    assert all("reference0" in entry[2] for entry in log if entry[0] == "encode")
+    assert [call.stage for call in log] == ["encoded", "step", "step"] * 2
+    assert all("reference0" in call.encoded for call in log if call.stage == "encoded")
     assert stats["kv_pages_total"] == 65 + 100  # the default-size edit's own pages, and the spare ones
     assert [stats[key] for key in ("forward_passes", "completed", "prefix_hit_tokens", "kv_pages_in_use")] == [0] * 4
 
@@ -173,33 +182,33 @@ def test_a_refused_request_leaves_nothing(engine):
 
 
 def test_an_abort_during_the_last_forward_wins(engine):
-    engine.collective_rpc("delay", args=("forward", 1))
-    stream = engine.async_add_req_and_stream_response(request("a", num_inference_steps=1))
-    eventually(lambda: engine.stats()["running"])
-    engine.abort("a")
+    with steering.hold("step") as gate:
+        stream = engine.async_add_req_and_stream_response(request("a", num_inference_steps=1))
+        gate.wait()
+        engine.abort("a")
     assert [(output.aborted, output.media) for output in collect(stream)] == [(True, None)]
 
 
 def test_abandoning_a_stream_aborts_its_request(engine):
-    engine.collective_rpc("delay", args=("forward", 0.1))
     before = engine.stats()["aborted"]
 
     async def leave_early():
         async for _ in engine.step_streaming(request("left", num_inference_steps=1000, emit_progress=True)):
             break
 
-    asyncio.run(leave_early())
-    engine.async_add_req_and_stream_response(request("never read", num_inference_steps=1000))
-    gc.collect()
+    with steering.hold("step", after=1):
+        asyncio.run(leave_early())
+        engine.async_add_req_and_stream_response(request("never read", num_inference_steps=1000))
+        gc.collect()
     eventually(lambda: engine.stats()["aborted"] == before + 2)
 
 
 def test_a_failed_stage_fails_its_own_request_only(engine, qwen):
     for stage in ("encode", "decode"):
-        engine.collective_rpc("fail", args=(f"bad {stage}", stage))
+        steering.arm(stage, "raise", prompt=f"bad {stage}", times=None)
         streams = [engine.async_add_req_and_stream_response(request(p, p)) for p in (f"bad {stage}", "a fox")]
         (bad,), (good,) = map(collect, streams)
-        assert f"{stage} was told to fail" in bad.error
+        assert f"injected fault in {stage}" in bad.error
         assert_close(ipc.read(good.media.data), oracle(qwen, "a fox", seed=0, **SMALL))
 
 
@@ -223,23 +232,25 @@ def test_collective_calls(engine):
 
 
 def test_a_late_reply_reaches_no_other_call_and_an_expired_call_never_runs(engine):
-    with pytest.raises(TimeoutError):
-        engine.collective_rpc("echo", timeout=0.5, args=("slow", 3))
-    with pytest.raises(TimeoutError):
-        engine.collective_rpc("echo", timeout=0.05, args=("expired",))
-    with pytest.raises(TimeoutError):
-        asyncio.run(engine.async_collective_rpc("echo", timeout=0.05, args=("expired too",)))
+    with steering.hold("echo") as gate:
+        with pytest.raises(TimeoutError):
+            engine.collective_rpc("echo", timeout=0.5, args=("slow",))
+        gate.wait()
+        with pytest.raises(TimeoutError):
+            engine.collective_rpc("echo", timeout=0.05, args=("expired",))
+        with pytest.raises(TimeoutError):
+            asyncio.run(engine.async_collective_rpc("echo", timeout=0.05, args=("expired too",)))
     assert engine.collective_rpc("echo", args=("next",)) == ["next"]
-    assert engine.collective_rpc("take_log") == [[["echo", "slow"], ["echo", "next"]]]
+    assert [call.value for call in steering.calls("echo")] == ["slow", "next"]
 
 
-def test_profile_writes_a_trace(engine, started, caplog):
+def test_profile_writes_a_trace(engine, caplog):
     engine.profile()
     with pytest.raises(RuntimeError, match="already"):
         engine.profile(profile_prefix="again")
     engine.add_req_and_wait_for_response(request("a"))
     engine.profile(is_start=False)
-    (trace,) = started[4].glob("diffusion_*_rank0.json")
+    (trace,) = steering.folder().glob("diffusion_*_rank0.json")
     assert any("attention" in event["name"] for event in json.loads(trace.read_text())["traceEvents"])
     engine.profile(is_start=False)
     assert "no profile is being recorded" in caplog.text
@@ -262,9 +273,12 @@ def test_close_ends_streams_and_calls(started):
     engine = started[0]
     (worker,) = engine.stats()["worker_pids"]
     stream = engine.async_add_req_and_stream_response(request("a", num_inference_steps=1000))
-    threading.Timer(0.5, engine.close).start()
-    with pytest.raises(calotype.EngineDeadError, match="closed"):
-        engine.collective_rpc("echo", args=(1, 60))
+    with ThreadPoolExecutor(1) as thread, steering.hold("echo") as gate:
+        call = thread.submit(engine.collective_rpc, "echo", args=(1,))
+        gate.wait()
+        engine.close()
+        with pytest.raises(calotype.EngineDeadError, match="closed"):
+            call.result(PATIENCE)
     engine.close()
     assert collect(stream)[-1].error == "the engine is closed"
     assert is_gone(worker)
@@ -276,9 +290,8 @@ def test_close_ends_streams_and_calls(started):
 
 @pytest.mark.full
 def test_a_model_that_fills_the_device_still_gets_the_pages_of_a_usual_request(qwen, caplog):
-    config = DiffusionConfig(
-        qwen, device="cpu", step_execution=False, diffusion_model_runner_cls="tests.support.runners.OverdrawnRunner"
-    )
+    options = steering.options() | {"diffusion_model_runner_cls": "tests.support.runner.OverdrawnRunner"}
+    config = DiffusionConfig(qwen, step_execution=False, **options)
     with DiffusionEngine(config) as engine:
         assert engine.execution_mode is DiffusionExecutionMode.REQUEST_BATCH
         assert engine.stats()["kv_pages_total"] > 64  # a 1024 px reference, and some text
@@ -289,7 +302,8 @@ def test_a_model_that_fills_the_device_still_gets_the_pages_of_a_usual_request(q
 
 @pytest.mark.full
 def test_memory_is_never_measured_with_a_request_that_did_not_run(qwen, caplog):
-    with MeasuringEngine(DiffusionConfig(qwen, device="cpu", max_model_len=99)) as engine:
+    config = DiffusionConfig(qwen, device="cpu", profile_dir=steering.folder(), max_model_len=99)
+    with MeasuringEngine(config) as engine:
         assert "a request of the default size fails here" in caplog.text
         assert "max_model_len is 99" in caplog.text
         assert engine.stats()["kv_pages_total"] == 10  # a tenth of what the weights leave

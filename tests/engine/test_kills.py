@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 import calotype
-from tests.support import eventually, shared_memory_of
-from tests.support.faults import LONG, PATIENCE
+from tests.support import LONG, PATIENCE, eventually, shared_memory_of, steering
 
 full = pytest.mark.full
 STAGE_OF = {"spawning": None, "loading": "load", "generating": "step"}
@@ -27,14 +26,14 @@ sys.stdin.read()
 
 
 @pytest.fixture
-def start(qwen, faults, private_tmp):
+def start(qwen, private_tmp):
     """Run a program with a client until `moment`, where its worker hangs, deaf to SIGTERM. Gives the three pids."""
     callers = []
 
     def start(moment):
-        faults.arm("load", "ignore SIGTERM")
-        order = faults.arm(STAGE_OF[moment], "hang", prompt="endless" if moment == "generating" else None)
-        script = CALLER.format(model=str(qwen), options=faults.options, call=LONG)
+        steering.arm("load", "ignore SIGTERM")
+        order = steering.arm(STAGE_OF[moment], "hang", prompt="endless" if moment == "generating" else None)
+        script = CALLER.format(model=str(qwen), options=steering.options(), call=LONG)
         caller = subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         callers.append(caller)
         engine = eventually(psutil.Process(caller.pid).children, PATIENCE)[0].pid

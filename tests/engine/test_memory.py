@@ -12,42 +12,38 @@ from calotype.engine.ticket import Ticket
 from calotype.ipc.messages import StepDone
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
 from tests.scheduler.test_scheduler import make_request, make_scheduler
-from tests.support import SMALL, assert_close, assert_matches, media, oracle, stock
-from tests.support.faults import LARGE, PATIENCE, submit_together
+from tests.support import LARGE, PATIENCE, SMALL, assert_close, assert_matches, media, oracle, steering, stock
 
 OOM = "run out of memory"
 STAGES = [("encode", SMALL), ("step", SMALL), ("decode", SMALL), ("decode", LARGE)]
 
 
 def test_a_batch_that_does_not_fit_is_halved_until_it_does(calm, qwen):
-    client, faults = calm
-    faults.arm("step", OOM, above=1, times=None)
+    steering.arm("step", OOM, min_batch=2, times=None)
     calls = [{"prompt": f"fox {index}", "seed": index, **SMALL} for index in range(4)]
-    for job, call in zip(submit_together(client, faults, calls), calls, strict=True):
+    for job, call in zip(steering.submit_together(calm, calls), calls, strict=True):
         assert_close(media(job.result(PATIENCE)), oracle(qwen, **call))
-    assert {len(call["prompts"]) for call in faults.calls("step", "fox 0")} == {4, 2, 1}
+    assert {len(call.prompts) for call in steering.calls("step", prompt="fox 0")} == {4, 2, 1}
 
 
 @pytest.mark.parametrize(("stage", "size"), STAGES)
 def test_a_passing_shortage_is_not_the_callers_problem(calm, qwen, stage, size):
-    client, faults = calm
-    order = faults.arm(stage, OOM)
-    assert_matches(client, qwen, "a fox", **size)
+    order = steering.arm(stage, OOM)
+    assert_matches(calm, qwen, "a fox", **size)
     assert order.strikes
 
 
 @pytest.mark.parametrize(("stage", "size"), STAGES)
 def test_the_pool_shrinks_before_a_request_fails(calm, qwen, stage, size):
-    client, faults = calm
-    assert_matches(client, qwen, "before", **SMALL)
-    usual_pages = client.stats()["kv_pages_total"]
-    faults.arm(stage, OOM, prompt="giant", times=2)  # each stage has two tries beside the usual pool
-    job = client.submit("giant", seed=0, **size)
+    assert_matches(calm, qwen, "before", **SMALL)
+    usual_pages = calm.stats()["kv_pages_total"]
+    steering.arm(stage, OOM, prompt="giant", times=2)  # each stage has two tries beside the usual pool
+    job = calm.submit("giant", seed=0, **size)
     assert [event.step for event in job] == list(range(1, size["num_inference_steps"] + 1))
     assert_close(media(job.result(PATIENCE)), oracle(qwen, "giant", seed=0, **size))
-    assert client.stats()["kv_pages_total"] == 1
-    assert_matches(client, qwen, "after", **SMALL)
-    assert client.stats()["kv_pages_total"] == usual_pages
+    assert calm.stats()["kv_pages_total"] == 1
+    assert_matches(calm, qwen, "after", **SMALL)
+    assert calm.stats()["kv_pages_total"] == usual_pages
 
 
 def test_a_request_that_is_aborted_just_after_running_out_of_memory_does_not_run_again():
@@ -65,18 +61,16 @@ def test_a_request_that_is_aborted_just_after_running_out_of_memory_does_not_run
 
 
 def test_tiling_is_not_advised_to_a_request_that_has_it(calm):
-    client, faults = calm
-    faults.arm("decode", OOM, prompt="giant", times=None)
+    steering.arm("decode", OOM, prompt="giant", times=None)
     with pytest.raises(calotype.GenerationError, match=r"GiB\); use a smaller size"):
-        client.generate("giant", vae_tiling=True, **SMALL)
+        calm.generate("giant", vae_tiling=True, **SMALL)
 
 
 @pytest.mark.parametrize(("stage", "size"), STAGES)
 def test_only_the_request_that_cannot_fit_alone_fails(calm, qwen, stage, size):
-    client, faults = calm
-    faults.arm(stage, OOM, prompt="giant", times=None)
+    steering.arm(stage, OOM, prompt="giant", times=None)
     small = {"prompt": "neighbour", "seed": 1, **SMALL}
-    giant, neighbour = submit_together(client, faults, [{"prompt": "giant", **size}, small])
+    giant, neighbour = steering.submit_together(calm, [{"prompt": "giant", **size}, small])
     advice = {"encode": "smaller reference", "step": "smaller size", "decode": "vae_tiling=True"}[stage]
     with pytest.raises(calotype.GenerationError, match=f"{size['width']}x{size['height']}.*20.00 GiB.*{advice}"):
         giant.result(PATIENCE)
@@ -85,18 +79,16 @@ def test_only_the_request_that_cannot_fit_alone_fails(calm, qwen, stage, size):
 
 @pytest.mark.parametrize("output_type", ["pil", "latent"])
 def test_latents_that_overflow_give_an_error_and_no_black_picture(calm, output_type):
-    client, faults = calm
-    faults.arm("step", "spoil", after=1)
+    steering.arm("step", "spoil the latents", after=1)
     with pytest.raises(calotype.GenerationError, match="NaN or infinite"):
-        client.generate("a fox", **SMALL | {"output_type": output_type})
+        calm.generate("a fox", **SMALL | {"output_type": output_type})
 
 
 def test_nan_reaches_neither_a_neighbour_nor_the_next_user_of_its_pages(calm, qwen):
-    client, faults = calm
     embeds = np.full((1, 64, stock(qwen).transformer.config.context_in_dim), np.nan, np.float32)
     healthy = {"prompt": "beside NaN", "seed": 1, **SMALL}
-    spoilt, neighbour = submit_together(client, faults, [{"prompt_embeds": embeds, **SMALL}, healthy])
+    spoilt, neighbour = steering.submit_together(calm, [{"prompt_embeds": embeds, **SMALL}, healthy])
     with pytest.raises(calotype.GenerationError, match="NaN or infinite"):
         spoilt.result(PATIENCE)
     assert_close(media(neighbour.result(PATIENCE)), oracle(qwen, **healthy))
-    assert_matches(client, qwen, "after NaN", **SMALL)
+    assert_matches(calm, qwen, "after NaN", **SMALL)

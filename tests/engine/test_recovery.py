@@ -6,16 +6,28 @@ import signal
 import pytest
 
 import calotype
-from tests.support import SMALL, assert_close, eventually, is_gone, media, oracle, picture
-from tests.support.faults import LARGE, PATIENCE, STEP_TIMEOUT, assert_serves, submit_together
+from tests.support import (
+    LARGE,
+    PATIENCE,
+    SMALL,
+    STEP_TIMEOUT,
+    assert_close,
+    assert_serves,
+    eventually,
+    is_gone,
+    media,
+    oracle,
+    picture,
+    steering,
+)
 
 full = pytest.mark.full
 STAGES = ("encode", "step", "decode")
 
 
 @pytest.fixture(scope="module")
-def engine(qwen, module_faults):
-    with module_faults.client(qwen, step_timeout=STEP_TIMEOUT) as client:
+def engine(qwen):
+    with steering.start(qwen, step_timeout=STEP_TIMEOUT) as client:
         yield client
 
 
@@ -27,9 +39,9 @@ def assert_right(job, model, **call):
     ("stage", "action", "size"),
     [*((stage, "raise", SMALL) for stage in STAGES), ("decode", "raise", LARGE), ("step", "raise surrogate", SMALL)],
 )
-def test_an_exception_fails_its_request_and_restarts_nothing(engine, faults, qwen, stage, action, size):
+def test_an_exception_fails_its_request_and_restarts_nothing(engine, qwen, stage, action, size):
     before = engine.stats()["worker_pids"]
-    faults.arm(stage, action, prompt="victim")
+    steering.arm(stage, action, prompt="victim")
     with pytest.raises(calotype.GenerationError, match=r"failed on rank 0 \(RuntimeError: injected fault"):
         engine.generate("victim", **size)
     assert_serves(engine, qwen)
@@ -37,10 +49,10 @@ def test_an_exception_fails_its_request_and_restarts_nothing(engine, faults, qwe
 
 
 @pytest.mark.parametrize("stage", ["encode", "decode"])
-def test_an_exception_outside_the_forward_spares_the_rest_of_the_batch(engine, faults, qwen, stage):
-    faults.arm(stage, "raise", prompt="victim")
+def test_an_exception_outside_the_forward_spares_the_rest_of_the_batch(engine, qwen, stage):
+    steering.arm(stage, "raise", prompt="victim")
     calls = [{"prompt": prompt, "seed": 1, **SMALL} for prompt in ("victim", "neighbour")]
-    victim, neighbour = submit_together(engine, faults, calls)
+    victim, neighbour = steering.submit_together(engine, calls)
     with pytest.raises(calotype.GenerationError, match="injected fault"):
         victim.result(PATIENCE)
     assert_right(neighbour, qwen, **calls[1])
@@ -57,12 +69,12 @@ def test_an_exception_outside_the_forward_spares_the_rest_of_the_batch(engine, f
         ("decode", "hang", LARGE),
     ],
 )
-def test_requests_run_again_after_an_exit_or_hang(engine, faults, qwen, stage, action, size):
+def test_requests_run_again_after_an_exit_or_hang(engine, qwen, stage, action, size):
     """The edit's reference has to outlive the worker, and the victim's events must not start over."""
-    order = faults.arm(stage, action, prompt="victim", after=2 * (stage == "step"))
+    order = steering.arm(stage, action, prompt="victim", after=2 * (stage == "step"))
     victim = {"prompt": "victim", "seed": 1, **size}
     edit = {"prompt": "an edit", "seed": 2, "image": picture(0), "output_resolution": 64, **SMALL}
-    jobs = submit_together(engine, faults, [victim, edit])
+    jobs = steering.submit_together(engine, [victim, edit])
     assert [event.step for event in jobs[0]] == list(range(1, size["num_inference_steps"] + 1))
     assert_right(jobs[0], qwen, **victim)
     assert_right(jobs[1], qwen, **edit)
@@ -70,14 +82,14 @@ def test_requests_run_again_after_an_exit_or_hang(engine, faults, qwen, stage, a
     assert_serves(engine, qwen)
 
 
-def test_a_request_that_keeps_killing_workers_fails_alone(engine, faults, qwen):
+def test_a_request_that_keeps_killing_workers_fails_alone(engine, qwen):
     """Its last step is short, so the neighbour's first would be sent out behind it and share the suspicion."""
-    order = faults.arm("decode", "exit", prompt="poison", times=None)
+    order = steering.arm("decode", "exit", prompt="poison", times=None)
     calls = [
         {"prompt": "poison", "seed": 1, **SMALL, "num_inference_steps": 6, "priority": 1},
         {"prompt": "neighbour", "seed": 2, **SMALL, "num_inference_steps": 40},
     ]
-    poison, neighbour = submit_together(engine, faults, calls)
+    poison, neighbour = steering.submit_together(engine, calls)
     eventually(lambda: poison.done() or len(order.strikes) > 3, PATIENCE)
     with pytest.raises(calotype.GenerationError, match=r"twice stopped a worker.*exited with status 7"):
         poison.result(0)
@@ -87,13 +99,13 @@ def test_a_request_that_keeps_killing_workers_fails_alone(engine, faults, qwen):
 
 
 @full
-def test_a_background_decode_that_keeps_killing_workers_is_told_from_the_steps_beside_it(engine, faults, qwen):
-    order = faults.arm("decode", "exit", prompt="poison", times=None)
+def test_a_background_decode_that_keeps_killing_workers_is_told_from_the_steps_beside_it(engine, qwen):
+    order = steering.arm("decode", "exit", prompt="poison", times=None)
     calls = [
         {"prompt": "poison", "seed": 1, **LARGE},
         {"prompt": "neighbour", "seed": 2, **SMALL, "num_inference_steps": 200},
     ]
-    poison, neighbour = submit_together(engine, faults, calls)
+    poison, neighbour = steering.submit_together(engine, calls)
     eventually(lambda: poison.done() or len(order.strikes) > 3, PATIENCE)
     with pytest.raises(calotype.GenerationError, match="twice stopped a worker"):
         poison.result(0)
@@ -119,8 +131,8 @@ def test_a_call_that_kills_the_worker_fails_and_does_not_run_again(engine, qwen)
     assert engine.stats()["restarts"] == restarts + 1
 
 
-def test_an_error_that_spoils_the_device_restarts_the_worker(engine, faults, qwen):
+def test_an_error_that_spoils_the_device_restarts_the_worker(engine, qwen):
     workers = engine.stats()["worker_pids"]
-    order = faults.arm("encode", "spoil the device")
+    order = steering.arm("encode", "spoil the device")
     assert_serves(engine, qwen)
     assert order.strikes == workers != engine.stats()["worker_pids"]

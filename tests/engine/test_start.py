@@ -8,21 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import calotype
-from tests.support import SMALL, eventually, is_gone
-from tests.support.faults import LONG, PATIENCE, STEP_TIMEOUT, assert_serves
+from tests.support import LONG, PATIENCE, SMALL, STEP_TIMEOUT, assert_serves, eventually, is_gone, steering
 
 full = pytest.mark.full
 CAUSES = {"raise": "RuntimeError: injected fault", "exit": "exited with status 7", "hang": "hung"}
 
 
-def fail_to_start(faults, model, stage, action, rank, **options):
+def fail_to_start(model, stage, action, rank, **options):
     """The constructor's error. A deadline is lengthened until even a busy machine reaches the fault before it."""
     deadline = "startup_timeout" if stage == "load" else "step_timeout"
-    order = faults.arm(stage, action, rank=rank)
+    order = steering.arm(stage, action, rank=rank)
     for attempt in range(5):
         timeout = {deadline: STEP_TIMEOUT * 2**attempt} if action == "hang" else {}
         with pytest.raises(calotype.EngineDeadError) as failure:
-            faults.client(model, **options | timeout)
+            steering.start(model, **options | timeout)
         if order.strikes:
             break
     assert len(order.strikes) == 1
@@ -33,8 +32,8 @@ def fail_to_start(faults, model, stage, action, rank, **options):
     ("action", "ranks"),
     [("raise", 1), *(pytest.param(a, r, marks=full) for r in (1, 2) for a in CAUSES if (a, r) != ("raise", 1))],
 )
-def test_a_fault_in_loading_is_raised_with_rank_phase_and_cause(qwen, faults, private_tmp, action, ranks):
-    message = fail_to_start(faults, qwen, "load", action, ranks - 1, tensor_parallel_size=ranks)
+def test_a_fault_in_loading_is_raised_with_rank_phase_and_cause(qwen, private_tmp, action, ranks):
+    message = fail_to_start(qwen, "load", action, ranks - 1, tensor_parallel_size=ranks)
     rank = f"worker {ranks - 1} "
     assert rank in message or (action == "hang" and "worker 0 or 1 " in message)  # its peer may be loading still
     assert "while loading the model" in message or "worker 0 or 1 " in message
@@ -45,19 +44,19 @@ def test_a_fault_in_loading_is_raised_with_rank_phase_and_cause(qwen, faults, pr
 @pytest.mark.parametrize(
     ("action", "ranks"), [("raise", 1), pytest.param("exit", 2, marks=full), pytest.param("hang", 1, marks=full)]
 )
-def test_a_fault_in_warm_up_is_raised_with_rank_phase_and_cause(qwen, faults, private_tmp, action, ranks):
-    message = fail_to_start(faults, qwen, "step", action, ranks - 1, tensor_parallel_size=ranks)
+def test_a_fault_in_warm_up_is_raised_with_rank_phase_and_cause(qwen, private_tmp, action, ranks):
+    message = fail_to_start(qwen, "step", action, ranks - 1, tensor_parallel_size=ranks)
     assert f"worker {ranks - 1} " in message or f"on rank {ranks - 1} " in message
     assert "while warming up" in message
     assert CAUSES[action] in message
     assert private_tmp.remains() == []
 
 
-def test_restarts_back_off_and_then_every_caller_gets_the_cause(qwen, faults, private_tmp):
-    with faults.client(qwen, max_restarts=3) as client, calotype.Client.connect(client.address) as joined:
-        with faults.holding("step") as gate:
+def test_restarts_back_off_and_then_every_caller_gets_the_cause(qwen, private_tmp):
+    with steering.start(qwen, max_restarts=3) as client, calotype.Client.connect(client.address) as joined:
+        with steering.hold("step") as gate:
             jobs = [client.submit("running", **SMALL), joined.submit("waiting", **SMALL)]
-            worker, order = gate.wait(), faults.arm("load", "raise", times=None)
+            worker, order = gate.wait(), steering.arm("load", "raise", times=None)
             os.kill(worker, signal.SIGKILL)
         with ThreadPoolExecutor(1) as thread:
             call = thread.submit(lambda: eventually(lambda: order.strikes) and client.collective_rpc("ping"))
@@ -85,15 +84,15 @@ def watch_restarts(client, first):
     return workers[1:], pauses
 
 
-def test_a_client_outlives_its_makers_thread_and_closes_over_a_worker_deaf_to_sigterm(qwen, faults, private_tmp):
-    faults.arm("load", "ignore SIGTERM")
+def test_a_client_outlives_its_makers_thread_and_closes_over_a_worker_deaf_to_sigterm(qwen, private_tmp):
+    steering.arm("load", "ignore SIGTERM")
     with ThreadPoolExecutor(1) as thread:
-        client = thread.submit(faults.client, qwen).result()
+        client = thread.submit(steering.start, qwen).result()
     with client:
         assert_serves(client, qwen)
         assert client.stats()["restarts"] == 0
         assert private_tmp.remains()
-        order = faults.arm("step", "hang")
+        order = steering.arm("step", "hang")
         job = client.submit("stuck", **LONG)
         worker = order.wait()
     assert is_gone(worker)

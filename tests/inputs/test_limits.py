@@ -13,8 +13,18 @@ from calotype.ipc import tensors
 from calotype.models.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
-from tests.support import SMALL, assert_close, assert_matches, checkpoint, media, oracle, picture
-from tests.support.faults import PATIENCE, assert_serves
+from tests.support import (
+    PATIENCE,
+    SMALL,
+    assert_close,
+    assert_matches,
+    assert_serves,
+    checkpoint,
+    media,
+    oracle,
+    picture,
+    steering,
+)
 
 LIMITS = {
     "max_pixels": 64 * 96,
@@ -44,23 +54,23 @@ EDGES = [
 
 
 @pytest.fixture(scope="module")
-def tight(qwen, module_faults):
-    with module_faults.client(qwen, **LIMITS) as client:
+def tight(qwen):
+    with steering.start(qwen, **LIMITS) as client:
         yield client
 
 
 @pytest.mark.parametrize(("limit", "within", "beyond"), EDGES, ids=[edge[0] for edge in EDGES])
-def test_a_limit_can_be_reached_and_not_passed(tight, faults, qwen, limit, within, beyond):
+def test_a_limit_can_be_reached_and_not_passed(tight, qwen, limit, within, beyond):
     call = {"prompt": "a fox", **SMALL}
     with pytest.raises(calotype.InvalidRequestError, match=limit) as refusal:
         tight.generate(**call | beyond)
     assert str(LIMITS[limit]) in str(refusal.value)
-    assert not faults.calls("encode")
+    assert not steering.calls("encode")
     assert_matches(tight, qwen, **call | within)
 
 
-def test_a_full_queue_refuses_until_there_is_room(tight, faults, qwen):
-    with faults.holding("step"):
+def test_a_full_queue_refuses_until_there_is_room(tight, qwen):
+    with steering.hold("step"):
         jobs = [tight.submit("a fox", seed=seed, **SMALL) for seed in range(3)]
         with pytest.raises(calotype.QueueFullError, match="max_queue_size=3"):
             tight.submit("one too many", **SMALL)

@@ -19,8 +19,7 @@ from calotype.ipc.sockets import connect_dealer
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, Media, RequestOutput, RunnerOutput
 from calotype.request import DiffusionRequest
 from calotype.scheduler_output import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
-from tests.support import SMALL
-from tests.support.faults import PATIENCE
+from tests.support import PATIENCE, SMALL
 
 HANDLE = TensorHandle("key", "picture", "uint8", (2, 2, 3), MemfdAddress(1, 2, 3))
 MEDIA = Media("images", "np", HANDLE)
@@ -121,7 +120,7 @@ class Peer:
 
 @pytest.fixture
 def peer(calm):
-    with zmq.Context() as context, connect_dealer(context, calm[0].address) as socket:
+    with zmq.Context() as context, connect_dealer(context, calm.address) as socket:
         yield Peer(socket)
         socket.send(m.encode(m.Shutdown()))
         socket.close(linger=1000)
@@ -148,7 +147,7 @@ def test_an_engine_refuses_sound_messages_out_of_order(peer):
 
 def test_an_engine_answers_any_arguments_in_a_sound_envelope(peer, calm):
     peer.greet()
-    names = st.sampled_from([*calm[0].info.arguments, "step_index", "extra_args", ""])
+    names = st.sampled_from([*calm.info.arguments, "step_index", "extra_args", ""])
     calls = iter(range(10**6))
 
     @given(st.dictionaries(names, values, min_size=1, max_size=2))
@@ -187,6 +186,6 @@ def test_an_engine_refuses_handles_that_are_stale_or_lie(peer, tmp_path):
 def test_an_oversized_message_costs_its_sender_the_connection(peer, calm):
     monitor = peer.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     with monitor:
-        peer.socket.send(bytes(calm[0].info.config.max_message_bytes + 1))
+        peer.socket.send(bytes(calm.info.config.max_message_bytes + 1))
         assert monitor.poll(PATIENCE * 1000)
         peer.socket.disable_monitor()

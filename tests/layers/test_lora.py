@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import calotype
 from calotype.models.lora import read_factors
 from calotype.models.lora_files import resolve_loras
-from tests.support import QWEN, SMALL, assert_close, assert_idle, checkpoint, media, oracle, picture
+from tests.support import QWEN, SMALL, assert_close, assert_idle, checkpoint, media, oracle, picture, steering
 from tests.support.loras import adapted, lora_oracle, lora_tensors, make_lora
 
 KLEIN = "flux2-klein-kv"
@@ -25,7 +25,7 @@ QUERY = "transformer.transformer_blocks.0.attn.to_q"
 
 @pytest.fixture(scope="module")
 def klein():
-    with calotype.Client(checkpoint(KLEIN), device="cpu", max_loras=2) as client:
+    with steering.start(checkpoint(KLEIN), max_loras=2) as client:
         yield client
 
 
@@ -85,10 +85,12 @@ def test_a_rewritten_file_is_another_adapter(klein, tmp_path):
 def test_a_file_that_changes_under_a_request_never_runs_in_its_place(klein, tmp_path):
     lora = make_lora(checkpoint(KLEIN), tmp_path / "same.safetensors", 1)
     others = [make_lora(checkpoint(KLEIN), tmp_path / f"{seed}.safetensors", seed) for seed in (2, 3)]
-    job = klein.submit(lora=lora, **CALLS[KLEIN] | {"num_inference_steps": 1000})
-    next(iter(job))
-    make_lora(checkpoint(KLEIN), lora, 4)
-    klein.generate(lora=others, **CALLS[KLEIN])  # pushes the first version out of the cache
+    with steering.hold("step", after=1) as gate:
+        job = klein.submit(lora=lora, **CALLS[KLEIN] | {"num_inference_steps": 1000})
+        gate.wait()
+        make_lora(checkpoint(KLEIN), lora, 4)
+        passing = klein.submit(lora=others, **CALLS[KLEIN])  # pushes the first version out of the cache
+    passing.result(300)
     with pytest.raises(calotype.InvalidRequestError, match="changed after the request was accepted"):
         job.result(300)
 

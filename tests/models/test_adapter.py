@@ -1,9 +1,9 @@
 """Pipelines without a native family, against the same pipelines in stock diffusers."""
 
+import contextlib
 import json
 import shutil
 import wave
-from pathlib import Path
 
 import av
 import diffusers
@@ -12,21 +12,31 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import calotype
 from calotype import DiffusionRequestAbortedError, GenerationError, InvalidRequestError
 from calotype.config import DiffusionConfig
 from calotype.models.adapter.opening import open_pipelines
 from calotype.models.checkpoint import Checkpoint
 from calotype.models.loading import Loader
-from calotype.runner import DiffusionModelRunner, collective
+from calotype.runner import collective
 from tests import support
-from tests.support import SMALL, assert_all_match, assert_close, assert_matches, checkpoint, oracle, picture, stock
+from tests.support import (
+    SMALL,
+    assert_all_match,
+    assert_close,
+    assert_matches,
+    checkpoint,
+    oracle,
+    picture,
+    steering,
+    stock,
+)
+from tests.support.runner import SteeredRunner
 
 PROMPT = "a red fox"
 
 
-class GatedRunner(DiffusionModelRunner):
-    """Counts the denoiser's forwards. The prompt "hold PATH" waits after its second step until PATH exists."""
+class CountingRunner(SteeredRunner):
+    """Counts the denoiser's forwards, which a pipeline's own loop hides from the runner."""
 
     forwards = 0
 
@@ -36,34 +46,29 @@ class GatedRunner(DiffusionModelRunner):
             self.family.parts[name].register_forward_hook(lambda *_: setattr(self, "forwards", self.forwards + 1))
         return loaded
 
-    def generate(self, states, inputs, on_step):
-        word, _, gate = (states[0].prompt or "").partition(" ")
-
-        def gated(step, total):
-            on_step(step, total)
-            if word == "hold" and step == 2:
-                support.eventually(Path(gate).exists, 120)
-
-        return super().generate(states, inputs, gated)
-
     @collective
     def take_forwards(self):
-        forwards, self.forwards = self.forwards, 0
+        forwards = self.forwards
+        self.forwards = 0
         return forwards
 
 
 def start(model, **options):
-    return calotype.Client(model, device="cpu", diffusion_model_runner_cls=f"{__name__}.GatedRunner", **options)
+    return steering.start(model, diffusion_model_runner_cls=f"{__name__}.CountingRunner", **options)
 
 
 def forwards(client):
     return sum(client.collective_rpc("take_forwards"))
 
 
-def hold(client, gate, **arguments):
-    job = client.submit(f"hold {gate}", **arguments)
-    assert any(event.step == 2 for event in job)
-    return job
+@contextlib.contextmanager
+def held_request(client, **arguments):
+    """A job that stays after its second step until the block ends."""
+    with steering.hold("step", prompt="held", after=1) as gate:
+        job = client.submit("held", **arguments)
+        gate.wait()
+        assert any(event.step == 2 for event in job)
+        yield job
 
 
 @pytest.fixture(scope="module")
@@ -160,15 +165,13 @@ def test_audio_can_start_from_a_waveform(audio):
 
 
 @pytest.mark.parametrize("engine", ["sdxl", "sd3", "audio"])
-def test_an_abort_stops_the_pipeline_within_two_steps(engine, request, tmp_path):
+def test_an_abort_stops_the_pipeline_within_two_steps(engine, request):
     client = request.getfixturevalue(engine)
     arguments = {"num_inference_steps": 3, "output_type": "np", "seed": 0}
     before = support.media(client.generate(PROMPT, **arguments))
     forwards(client)
-    job = hold(client, tmp_path / "gate", num_inference_steps=40)
-    job.abort()
-    client.stats()  # by its answer, the engine has seen the abort
-    (tmp_path / "gate").touch()
+    with held_request(client, num_inference_steps=40) as job:
+        steering.abort(client, job)
     with pytest.raises(DiffusionRequestAbortedError):
         job.result(60)
     assert 2 <= forwards(client) <= 4
@@ -253,23 +256,22 @@ def test_sleep_and_wake_up(sdxl):
     assert_matches(sdxl, checkpoint("sdxl"), PROMPT, **SMALL)
 
 
-def queue_behind_a_held_request(client, gate, calls):
+def queue_behind_a_held_request(client, calls):
     """Returns the jobs, all waiting at once when the worker became free, and the forwards that they took."""
     forwards(client)
-    held = hold(client, gate, **SMALL)
-    jobs = [client.submit(**call) for call in calls]
-    gate.touch()
+    with held_request(client, **SMALL) as held:
+        jobs = [client.submit(**call) for call in calls]
     held.result(60)
     support.eventually(lambda: all(job.done() for job in jobs), 120)
     return jobs, forwards(client) - SMALL["num_inference_steps"]
 
 
-def test_requests_run_alone_unless_batching_is_asked_for(sdxl, tmp_path):
-    _, count = queue_behind_a_held_request(sdxl, tmp_path / "gate", [SMALL | {"prompt": PROMPT}] * 2)
+def test_requests_run_alone_unless_batching_is_asked_for(sdxl):
+    _, count = queue_behind_a_held_request(sdxl, [SMALL | {"prompt": PROMPT}] * 2)
     assert count == 2 * 3
 
 
-def test_equal_arguments_share_a_call_and_others_do_not(sd3, tmp_path):
+def test_equal_arguments_share_a_call_and_others_do_not(sd3):
     changes = [
         {"prompt": "a", "negative_prompt": "x"},
         {"prompt": "a longer prompt", "negative_prompt": "y"},
@@ -278,16 +280,16 @@ def test_equal_arguments_share_a_call_and_others_do_not(sd3, tmp_path):
     ]
     calls = [SMALL | {"seed": seed} | change for seed, change in enumerate(changes)]
     calls[0]["num_images_per_prompt"] = calls[1]["num_images_per_prompt"] = 2
-    jobs, count = queue_behind_a_held_request(sd3, tmp_path / "gate", calls)
+    jobs, count = queue_behind_a_held_request(sd3, calls)
     assert count == 3 * 3
     for job, call in zip(jobs, calls, strict=True):
         assert_close(job.result().images, oracle(checkpoint("sd3"), **call))
 
 
-def test_latents_join_a_batch_and_bad_ones_fail_alone(sd3, tmp_path):
+def test_latents_join_a_batch_and_bad_ones_fail_alone(sd3):
     noise = torch.randn(2, 1, 16, 8, 8, generator=torch.Generator().manual_seed(0))
     calls = [SMALL | {"prompt": PROMPT, "seed": 0, "latents": one} for one in (*noise, None, noise[0] * torch.nan)]
-    *good, bad = queue_behind_a_held_request(sd3, tmp_path / "gate", calls)[0]
+    *good, bad = queue_behind_a_held_request(sd3, calls)[0]
     with pytest.raises(GenerationError, match="NaN"):
         bad.result()
     for job, call in zip(good, calls, strict=False):
@@ -325,12 +327,10 @@ def test_a_checkpoints_own_pipeline_runs_when_trusted(fader):
     assert_close(job.result().images, 0.81 * torch.rand(1, 20, 20, 3, generator=torch.Generator().manual_seed(4)))
 
 
-def test_a_pipeline_without_a_callback_stops_at_its_progress_bar(fader, tmp_path):
+def test_a_pipeline_without_a_callback_stops_at_its_progress_bar(fader):
     before = fader.stats()["forward_passes"]
-    job = hold(fader, tmp_path / "gate", fade=1.0)
-    job.abort()
-    fader.stats()
-    (tmp_path / "gate").touch()
+    with held_request(fader, fade=1.0) as job:
+        steering.abort(fader, job)
     fader.collective_rpc("ping")
     assert fader.stats()["forward_passes"] - before == 2
 
@@ -410,12 +410,12 @@ def test_qwen_image_runs_through_the_adapter(qwen):
 
 
 @pytest.mark.full
-def test_a_replica_serves_while_another_is_busy(tmp_path):
+def test_a_replica_serves_while_another_is_busy():
     with start(checkpoint("sdxl"), data_parallel_size=2) as client:
-        held = hold(client, tmp_path / "gate", **SMALL)
-        assert_all_match(client, checkpoint("sdxl"), [SMALL | {"prompt": PROMPT, "seed": seed} for seed in range(2)])
-        assert not held.done()
-        (tmp_path / "gate").touch()
+        with held_request(client, **SMALL) as held:
+            calls = [SMALL | {"prompt": PROMPT, "seed": seed} for seed in range(2)]
+            assert_all_match(client, checkpoint("sdxl"), calls)
+            assert not held.done()
         held.result(60)
         assert sorted(client.collective_rpc("take_forwards")) == [2 + 3, 2 + 6]  # each warmed up for two steps
 

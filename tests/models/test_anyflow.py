@@ -13,7 +13,16 @@ import torch
 from PIL import Image
 
 import calotype
-from tests.support import assert_close, assert_idle, assert_matches, checkpoint, eventually, load_stock, oracle
+from tests.support import (
+    assert_close,
+    assert_idle,
+    assert_matches,
+    checkpoint,
+    eventually,
+    load_stock,
+    oracle,
+    steering,
+)
 from tests.support.loras import make_lora
 from tests.support.video import (
     ANYFLOW_MIX,
@@ -22,8 +31,6 @@ from tests.support.video import (
     expected,
     random,
     start,
-    stopped_at,
-    take_log,
 )
 
 FOX = ANYFLOW_MIX[0]
@@ -64,11 +71,11 @@ def assert_streams(job, chunks, reference, lengths=CHUNK_FRAMES):
 
 
 def test_the_first_chunk_arrives_before_the_second_is_denoised(client, model):
-    with stopped_at(client, chunk=1) as reached:
+    with steering.hold("step", chunk=1) as gate:
         job = client.submit(**FOX)
         events = iter(job)
         early = [next(events), next(events)]
-        reached()
+        gate.wait()
         assert [event.frames is not None for event in early] == [False, True]
         assert not job.done()
     everything = [*early, *events]
@@ -84,7 +91,7 @@ def test_streams_share_forwards(client, model):
 def test_a_reader_that_has_stopped_holds_up_nobody_and_loses_nothing(client, model, tmp_path):
     command = [sys.executable, "-c", SLOW_READER.format(call=FOX), client.address, tmp_path / "chunks.npz"]
     with contextlib.ExitStack() as stack:
-        with stopped_at(client):  # so that no chunk is made while it can still read
+        with steering.hold("step"):  # so that no chunk is made while it can still read
             reader = stack.enter_context(subprocess.Popen(command))
             stack.callback(reader.send_signal, signal.SIGCONT)
             eventually(lambda: psutil.Process(reader.pid).status() == psutil.STATUS_STOPPED)
@@ -153,7 +160,7 @@ def test_tiled_chunks_match_diffusers_tiling(client, model):
 
 def test_fast_quality_approximates_and_leaves_its_neighbour_exact(client, model):
     call = FOX | {"sigmas": [1.0, 0.997, 0.5, 0.2]}  # random weights change much with time, so one step is tiny
-    with stopped_at(client):
+    with steering.hold("step"):
         fast, exact = client.submit(**call, quality="fast"), client.submit(**call)
     assert_close(exact.result().frames, expected(model, **call))
     assert 1e-4 < np.abs(fast.result().frames - exact.result().frames).mean() < 0.05
@@ -164,23 +171,22 @@ def test_lora(client, model, tmp_path):
 
 
 def test_a_decode_is_repeated_after_running_out_of_memory(client, model):
-    client.collective_rpc("run_out_of_memory", args=(2,))
+    steering.arm("decoded", "run out of memory", chunk=2)
     job = client.submit(**FOX)
     assert_streams(job, chunks_of(job), expected(model, **FOX))
-    assert take_log(client)["decodes"][-6:] == [0, 1, 2, 2, 3, 4]
+    assert [call.chunks[0] for call in steering.calls("decoded")] == [0, 1, 2, 2, 3, 4]
 
 
 def test_a_preempted_stream_rebuilds_its_history(client, model):
     guided = FOX | {"max_sequence_length": 512, "guidance_scale": 2}
     slow, urgent = (guided | {"prompt": prompt, "negative_prompt": prompt[::-1]} for prompt in ("ab", "cd"))
-    take_log(client)
-    with stopped_at(client, chunk=3) as reached:
+    with steering.hold("step", chunk=3) as gate:
         job = client.submit(**slow)
-        reached()
+        gate.wait()
         other = client.submit(**urgent, priority=1)
     assert_streams(job, chunks_of(job), expected(model, **slow))
     other.result()
-    assert [prompt for prompt, _ in take_log(client)["encoded"]][:3] == ["ab", "cd", "ab"]  # ageing may swap again
+    assert [prompt for prompt, _ in steering.encodings()][:3] == ["ab", "cd", "ab"]  # ageing may swap again
     assert_idle(client)
 
 
@@ -207,9 +213,9 @@ def test_bad_requests_are_refused(client, arguments, message):
 
 def test_a_stream_whose_worker_dies_repeats_no_chunk(client, model):
     (worker,) = client.stats()["worker_pids"]
-    with stopped_at(client, chunk=3) as reached:
+    with steering.hold("step", chunk=3) as gate:
         job = client.submit(**FOX)
-        reached()
+        gate.wait()
         os.kill(worker, signal.SIGKILL)
     events = list(job)
     assert [event.step for event in events] == list(range(1, 11))

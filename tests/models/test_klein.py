@@ -20,6 +20,7 @@ from tests.support import (
     media,
     oracle,
     picture,
+    steering,
 )
 from tests.support.loras import lora_oracle, lora_tensors, make_lora
 
@@ -29,19 +30,15 @@ PAGE, POOL = 16, 4
 """A 64x64 reference is one page, so the pool holds four."""
 
 
-def start(model, **options):
-    return calotype.Client(model, device="cpu", **options)
-
-
 @pytest.fixture(scope="module")
 def kv():
-    with start(checkpoint(KV), page_size=PAGE, kv_cache_pages=POOL) as client:
+    with steering.start(checkpoint(KV), page_size=PAGE, kv_cache_pages=POOL) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def plain():
-    with start(checkpoint(PLAIN)) as client:
+    with steering.start(checkpoint(PLAIN)) as client:
         yield client
 
 
@@ -207,9 +204,11 @@ def test_a_preempted_edit_refills_its_pages(kv):
     slow = QUICK | {"prompt": "slow", "seed": 0, "image": references(50, 51, 52), "num_inference_steps": 60}
     urgent = QUICK | {"prompt": "urgent", "seed": 1, "image": references(53, 54, 55)}
     before = kv.stats()
-    job = kv.submit(**slow)
-    next(iter(job))
-    result = kv.generate(**urgent)
+    with steering.hold("step", prompt="slow", after=1) as gate:
+        job = kv.submit(**slow)
+        gate.wait()
+        passing = kv.submit(**urgent)
+    result = passing.result(300)
     assert_close(media(job.result(300)), oracle(checkpoint(KV), **slow))
     assert_close(media(result), oracle(checkpoint(KV), **urgent))
     after = kv.stats()
@@ -221,11 +220,14 @@ def test_a_preempted_edit_refills_its_pages(kv):
 def test_the_plain_variant_stores_nothing_and_survives_preemption(plain, tmp_path):
     call = QUICK | {"prompt": "slow", "seed": 0, "image": references(1, 2), "num_inference_steps": 30}
     before = plain.stats()["preemptions"]
-    job = plain.submit(**call)
-    next(iter(job))
-    assert plain.stats()["kv_pages_in_use"] == 0
     # Another kind of batch, which cannot share the slow request's forward.
-    plain.generate("urgent", lora=make_lora(checkpoint(PLAIN), tmp_path / "lora.safetensors"), **QUICK)
+    lora = make_lora(checkpoint(PLAIN), tmp_path / "lora.safetensors")
+    with steering.hold("step", prompt="slow", after=1) as gate:
+        job = plain.submit(**call)
+        gate.wait()
+        assert plain.stats()["kv_pages_in_use"] == 0
+        urgent = plain.submit("urgent", lora=lora, **QUICK)
+    urgent.result(300)
     assert_close(media(job.result(300)), oracle(checkpoint(PLAIN), **call))
     assert_matches(plain, checkpoint(PLAIN), "again", image=references(1, 2), **QUICK)
     assert plain.stats()["preemptions"] > before
@@ -233,7 +235,7 @@ def test_the_plain_variant_stores_nothing_and_survives_preemption(plain, tmp_pat
 
 
 def test_the_triton_backend():
-    with start(checkpoint(KV), attention_backend="triton") as client:
+    with steering.start(checkpoint(KV), attention_backend="triton") as client:
         assert [hit_tokens(client, references(1, 2), num_inference_steps=2) for _ in range(2)] == [0, 32]
 
 
@@ -250,10 +252,10 @@ def test_a_distilled_checkpoint_in_bf16_shards_with_a_guidance_embedder_and_left
     for name, change in changes.items():
         (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | change))
     call = QUICK | {"prompt": "a fox", "seed": 0, "image": picture(1), "max_sequence_length": 64}
-    with start(model) as client:
+    with steering.start(model) as client:
         assert_matches(client, model, **call)
     stock = load_stock(model).to(torch.bfloat16)
-    with start(model, dtype="bfloat16") as client:
+    with steering.start(model, dtype="bfloat16") as client:
         ours, theirs = media(client.generate(**call)), oracle(stock, **call)
     # Rounding differs between kernels, so the measure is how far diffusers' own bf16 is from its float32.
     noise = torch.randn(1, 128, 4, 4, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16)
@@ -285,7 +287,7 @@ def test_parallel_layouts(family, layout, tmp_path):
         edit | {"prompt": "a cat", "num_images_per_prompt": 2, "width": 48},
         QUICK | {"prompt": "a dog", "seed": 2} | ({"guidance_scale": 1.0} if family == PLAIN else {}),
     ]
-    with start(model, **layout) as client:
+    with steering.start(model, **layout) as client:
         assert_all_match(client, model, calls)
         assert client.stats()["prefix_hit_tokens"] == (16 + 25 if family == KV else 0)
         # Two tokens in all, so that ranks are left without a stream, or without anything.

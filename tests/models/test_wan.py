@@ -11,7 +11,7 @@ import torch
 
 import calotype
 from calotype.bench import components
-from tests.support import assert_close, assert_idle, assert_matches, checkpoint, load_stock, oracle
+from tests.support import assert_close, assert_idle, assert_matches, checkpoint, load_stock, oracle, steering
 from tests.support.loras import make_lora
 from tests.support.video import (
     WAN,
@@ -21,8 +21,6 @@ from tests.support.video import (
     expected,
     random,
     start,
-    stopped_at,
-    take_log,
 )
 
 FOX = WAN_MIX[0]
@@ -66,12 +64,12 @@ def test_rows_of_both_experts_share_a_cycle(client, model):
 def test_a_shared_negative_prompt_is_stored_once(client, model):
     call = WAN | {"negative_prompt": "dull colours"}
     client.generate("a heron", **call)
-    take_log(client)
+    steering.clear_log()
     before = client.stats()["prefix_hit_tokens"]
     assert_matches(client, model, "an otter", **call)
     assert client.stats()["prefix_hit_tokens"] - before == 2 * 70  # once for each expert
     assert_matches(client, model, "dull colours", **call | {"negative_prompt": "a heron"})
-    assert take_log(client)["encoded"] == [["an otter", ["latents", "prompt_embeds"]], ["dull colours", ["latents"]]]
+    assert steering.encodings() == [("an otter", ["latents", "prompt_embeds"]), ("dull colours", ["latents"])]
 
 
 def test_given_embeddings_and_latents_are_used_and_never_shared(client, model):
@@ -119,7 +117,7 @@ def test_a_preview_is_the_first_frame_of_the_solvers_estimate(client, model):
 
 def test_fast_quality_approximates_and_leaves_its_neighbour_exact(client, model):
     call = FOX | {"num_inference_steps": 150}  # random weights change much with time, so the steps must be small
-    with stopped_at(client):
+    with steering.hold("step"):
         fast, exact = client.submit(**call, quality="fast"), client.submit(**call)
     assert_close(exact.result().frames, expected(model, **call))
     assert 1e-4 < np.abs(fast.result().frames - exact.result().frames).mean() < 0.05
@@ -131,14 +129,13 @@ def test_lora(client, model, tmp_path):
 
 def test_a_preempted_request_writes_its_text_again(client, model):
     slow, urgent = (FOX | {"max_sequence_length": 512, "prompt": p, "negative_prompt": p[::-1]} for p in ("ab", "cd"))
-    take_log(client)
-    with stopped_at(client) as reached:
+    with steering.hold("step") as gate:
         jobs = [client.submit(**slow)]
-        reached()
+        gate.wait()
         jobs.append(client.submit(**urgent, priority=1))
     for job, call in zip(jobs, (slow, urgent), strict=True):
         assert_close(job.result().frames, expected(model, **call))
-    encoded = take_log(client)["encoded"]
+    encoded = steering.encodings()
     assert [prompt for prompt, _ in encoded] == ["ab", "cd", "ab"]
     assert encoded[-1][1] == ["negative_prompt_embeds", "prompt_embeds"]
     assert_idle(client)

@@ -2,10 +2,8 @@
 
 import pytest
 
-import calotype
-from tests.support import QWEN, SMALL, assert_all_match, assert_close, checkpoint, load_stock, oracle, picture
+from tests.support import QWEN, SMALL, assert_all_match, assert_close, checkpoint, load_stock, oracle, picture, steering
 from tests.support.loras import make_lora
-from tests.support.runners import WATCHED
 from tests.support.video import WAN_MIX
 
 EDIT = {"prompt": "edit", "seed": 1, "image": [picture(1), picture(2, 96)]}
@@ -30,7 +28,7 @@ KLEIN_CALLS = [
 )
 def test_compiled_blocks_serve_any_size_prompt_and_batch(family, calls, options, kinds_of_block, tmp_path):
     model = checkpoint(family, **{"mlp_ratio": 8} if family == QWEN else {})  # wide enough to go through oneDNN
-    with calotype.Client(model, device="cpu", compile=True, diffusion_model_runner_cls=WATCHED, **options) as client:
+    with steering.start(model, compile=True, **options) as client:
         assert set(client.collective_rpc("compiled_graphs")) == {kinds_of_block}
         for call in calls:
             assert_all_match(client, model, [call])

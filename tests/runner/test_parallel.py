@@ -11,6 +11,8 @@ import pytest
 
 import calotype
 from tests.support import (
+    LONG,
+    PATIENCE,
     SMALL,
     assert_all_match,
     assert_close,
@@ -21,9 +23,9 @@ from tests.support import (
     load_stock,
     oracle,
     picture,
+    steering,
 )
 from tests.support.loras import make_lora
-from tests.support.runners import WATCHED
 
 TWELVE_HEADS = {"num_attention_heads": 12, "attention_head_dim": 16, "axes_dims_rope": [4, 6, 6], "num_layers": 2}
 EDIT = {"height": 32, "width": 96, "output_resolution": 160, "num_inference_steps": 3}
@@ -43,12 +45,8 @@ def model():
     return checkpoint(**TWELVE_HEADS)
 
 
-def start(model, **options):
-    return calotype.Client(model, device="cpu", diffusion_model_runner_cls=WATCHED, **options)
-
-
-def logs(client, kind):
-    return [[entry[1:] for entry in log if entry[0] == kind] for log in client.collective_rpc("peek_log")]
+def ranks_that_reached(stage):
+    return sorted({call.rank for call in steering.calls(stage)})
 
 
 def check_pictures(client, model):
@@ -83,7 +81,7 @@ def assert_listens_on_loopback_only(stats):
 )
 def test_layout(model, layout, tmp_path):
     options = LAYOUTS[layout]
-    with start(model, profile_dir=tmp_path, **options) as client:
+    with steering.start(model, **options) as client:
         config = client.info.config
         ranks = list(range(config.world_size))
         assert client.collective_rpc("ping") == ranks
@@ -93,9 +91,9 @@ def test_layout(model, layout, tmp_path):
         client.profile(profile_prefix="all")
         check_pictures(client, model)
         client.profile(is_start=False)
-        assert all(json.loads((tmp_path / f"all_rank{rank}.json").read_text())["traceEvents"] for rank in ranks)
-        leaders = [rank for rank, log in enumerate(logs(client, "encode")) if log]
-        assert leaders == ranks[:: config.replica_size]
+        traces = [steering.folder() / f"all_rank{rank}.json" for rank in ranks]
+        assert all(json.loads(trace.read_text())["traceEvents"] for trace in traces)
+        assert ranks_that_reached("encode") == ranks[:: config.replica_size]
 
         lora = make_lora(model, tmp_path / "lora.safetensors")
         adapted = load_stock(model)
@@ -107,13 +105,13 @@ def test_layout(model, layout, tmp_path):
         for held in client.collective_rpc("weight_bytes"):
             assert held["blocks"] <= (0.55 if config.tensor_parallel_size == 2 else 1) * whole
 
-        for stage in ("encode", "forward", "decode"):
-            client.collective_rpc("fail", args=(f"bad {stage}", stage))
-            with pytest.raises(calotype.GenerationError, match=f"{stage} was told to fail"):
+        for stage in ("encode", "step", "decode"):
+            steering.arm(stage, "raise", prompt=f"bad {stage}", times=None)
+            with pytest.raises(calotype.GenerationError, match=f"injected fault in {stage}"):
                 client.generate(f"bad {stage}", **SMALL)
         assert client.stats()["restarts"] == 0
         if layout in ("guidance 2", "sequence 2"):
-            client.collective_rpc("fail", args=("one rank", "forward", 1))
+            steering.arm("step", "raise", prompt="one rank", rank=1, times=None)
             with pytest.raises(calotype.GenerationError, match="on rank 1"):
                 client.generate("one rank", true_cfg_scale=2, negative_prompt="", **SMALL)
         assert_matches(client, model, "afterwards", **SMALL)
@@ -140,106 +138,122 @@ def test_an_impossible_layout_is_refused_before_weights_load(model, options, mes
 def test_four_engines_started_at_once_do_not_collide(model):
     layouts = [{"sequence_parallel_size": 2}, {"cfg_parallel_size": 2}, {}, {}]
     with ThreadPoolExecutor(4) as pool, contextlib.ExitStack() as stack:
-        clients = [stack.enter_context(client) for client in pool.map(lambda o: start(model, **o), layouts)]
+        clients = [stack.enter_context(client) for client in pool.map(lambda o: steering.start(model, **o), layouts)]
         for seed, client in enumerate(clients):
             assert_matches(client, model, "a fox", seed=seed, **SMALL)
             assert_listens_on_loopback_only(client.stats())
+
+
+@contextlib.contextmanager
+def busy_holder(client, seed):
+    """Gives an edit and the replica that holds its prefix. Another job occupies that replica until the block ends."""
+    call = EDIT | {"prompt": f"edit {seed}", "image": [picture(seed), picture(seed + 1)], "output_type": "np"}
+    steering.clear_log()
+    client.generate(**call)
+    (holder,) = ranks_that_reached("step")
+    with steering.hold("step", prompt=call["prompt"], after=1) as gate:
+        busy = client.submit(**call | {"num_inference_steps": 1000})
+        gate.wait()
+        assert ranks_that_reached("step") == [holder], "an idle replica that holds the prefix is the best choice"
+        steering.clear_log()
+        yield call | {"seed": 5}, holder
+        steering.abort(client, busy)
+
+
+@contextlib.contextmanager
+def fetching_behind_another(client, call, receiver):
+    """Gives a job that is held halfway, and the job of `call`, which waits behind it and has begun to copy pages."""
+    with steering.hold("step", prompt="first", after=5) as halfway:
+        with steering.hold("step", prompt="first") as first_step:
+            first = client.submit("first", priority=1, **SMALL | {"num_inference_steps": 10})
+            first_step.wait()
+            fetching = client.submit(**call)
+        halfway.wait()
+        eventually(lambda: steering.calls("read_pages", rank=receiver))
+        yield first, fetching
 
 
 class TestReplicas:
     @pytest.fixture(scope="class")
     @classmethod
     def pair(cls, model):
-        with start(model, data_parallel_size=2, kv_transfer_timeout=3, max_num_seqs=1) as client:
+        with steering.start(model, data_parallel_size=2, kv_transfer_timeout=3, max_num_seqs=1) as client:
             yield client
 
     @pytest.fixture
     def client(self, pair):
         yield pair
-        for stage in ("forward", "read_pages"):
-            pair.collective_rpc("delay", args=(stage, 0))
+        pair.collective_rpc("ping")  # waits for a replica that is restarting
         assert_idle(pair)
-
-    def busy_holder(self, client, seed):
-        """An edit whose prefix one replica holds, and a job that keeps that replica busy."""
-        call = EDIT | {"prompt": f"edit {seed}", "image": [picture(seed), picture(seed + 1)], "output_type": "np"}
-        client.collective_rpc("take_log")
-        client.generate(**call)
-        (holder,) = [rank for rank, log in enumerate(logs(client, "forward")) if log]
-        client.collective_rpc("delay", args=("forward", 0.2, holder))
-        busy = client.submit(**call | {"num_inference_steps": 1000})
-        next(iter(busy))
-        assert not logs(client, "forward")[1 - holder], "an idle replica that holds the prefix is the best choice"
-        client.collective_rpc("take_log")
-        return call | {"seed": 5}, holder, busy
 
     def test_replicas_match_and_step_at_their_own_pace(self, client, model):
         check_pictures(client, model)
-        client.collective_rpc("delay", args=("forward", 5, 0))
-        slow = client.submit("slow", **SMALL | {"num_inference_steps": 1000})
-        for seed in range(3):
-            assert_matches(client, model, "quick", seed=seed, **SMALL)
-        assert not slow.done()
-        slow.abort()
+        with steering.hold("step", prompt="slow") as gate:
+            slow = client.submit("slow", **LONG)
+            gate.wait()
+            for seed in range(3):
+                assert_matches(client, model, "quick", seed=seed, **SMALL)
+            assert not slow.done()
+            slow.abort()
 
     def test_a_transferred_prefix_runs_no_prefill(self, client, model):
-        call, holder, busy = self.busy_holder(client, 10)
-        before = client.stats()["kv_pages_received"]
-        assert_matches(client, model, **call)
-        assert client.stats()["kv_pages_received"] - before == 4
-        assert logs(client, "encode")[1 - holder] == [["edit 10", ["latents"]]]
-        assert logs(client, "forward")[1 - holder][0][1][0] > 240
-        busy.abort()
+        with busy_holder(client, 10) as (call, holder):
+            before = client.stats()["kv_pages_received"]
+            assert_matches(client, model, **call)
+            assert client.stats()["kv_pages_received"] - before == 4
+            assert steering.encodings(rank=1 - holder) == [("edit 10", ["latents"])]
+            assert steering.calls("step", rank=1 - holder)[0].stored[0] > 240
 
     def test_a_pool_that_was_replaced_is_copied_from_as_before(self, client, model):
-        client.collective_rpc("starve", args=("giant",))
-        client.collective_rpc("delay", args=("forward", 0.2))  # so that each replica gets one
-        assert_all_match(client, model, [SMALL | {"prompt": "giant", "seed": seed} for seed in range(2)])
+        giants = [SMALL | {"prompt": f"giant {seed}", "seed": seed} for seed in range(2)]
+        for giant in giants:  # a step has two tries beside the usual pool
+            steering.arm("step", "run out of memory", prompt=giant["prompt"], times=2)
+        with steering.hold("step", prompt="giant 0", after=2) as gate:  # so that each replica gets one
+            job = client.submit(**giants[0])
+            gate.wait()
+            assert_matches(client, model, **giants[1])
+        assert_close(job.result(PATIENCE).images, oracle(model, **giants[0]))
         assert client.stats()["kv_pages_total"] == 2
-        client.collective_rpc("delay", args=("forward", 0))
-        call, _, busy = self.busy_holder(client, 60)
-        before = client.stats()["kv_pages_received"]
-        assert_matches(client, model, **call)
-        assert client.stats()["kv_pages_received"] - before == 4
-        busy.abort()
+        with busy_holder(client, 60) as (call, _):
+            before = client.stats()["kv_pages_received"]
+            assert_matches(client, model, **call)
+            assert client.stats()["kv_pages_received"] - before == 4
 
     def test_the_next_request_is_fetched_while_another_runs(self, client, model):
-        call, holder, busy = self.busy_holder(client, 20)
-        client.collective_rpc("delay", args=("forward", 0.2, 1 - holder))
-        first = client.submit("first", priority=1, **SMALL | {"num_inference_steps": 10})
-        assert_matches(client, model, **call)
-        first.result()
-        order = [entry[:2] for entry in client.collective_rpc("take_log")[1 - holder]]
-        assert order[order.index(["read_pages", 4]) + 1] == ["forward", ["first"]]
-        busy.abort()
+        with busy_holder(client, 20) as (call, holder):
+            with fetching_behind_another(client, call, 1 - holder) as (first, fetching):
+                assert not first.done()
+            assert_close(fetching.result(PATIENCE).images, oracle(model, **call))
+            first.result()
+            log = steering.calls("encode", "step", "read_pages", rank=1 - holder)
+        copy = [(entry.stage, entry.pages) for entry in log].index(("read_pages", 4))
+        assert (log[copy + 1].stage, log[copy + 1].prompts) == ("step", ["first"])
 
     def test_a_slow_sender_means_computing_the_prefix(self, client, model):
-        call, holder, busy = self.busy_holder(client, 30)
-        client.collective_rpc("delay", args=("read_pages", 600))
-        assert_matches(client, model, **call)
-        assert logs(client, "forward")[1 - holder][0][1] == [0]
-        busy.abort()
+        with busy_holder(client, 30) as (call, holder), steering.hold("read_pages"):
+            assert_matches(client, model, **call)
+            assert steering.calls("step", rank=1 - holder)[0].stored == [0]
 
     def test_an_abort_in_mid_transfer_leaves_no_page_held(self, client, model):
-        call, holder, busy = self.busy_holder(client, 40)
-        client.collective_rpc("delay", args=("read_pages", 600))
-        client.collective_rpc("delay", args=("forward", 0.2))
-        first = client.submit("first", priority=1, **SMALL | {"num_inference_steps": 100})
-        fetching = client.submit(**call)
-        eventually(lambda: logs(client, "read_pages")[1 - holder])
-        for job in (fetching, first, busy):
-            job.abort()
-        with pytest.raises(calotype.DiffusionRequestAbortedError):
-            fetching.result()
+        with steering.hold("read_pages"):
+            with (
+                busy_holder(client, 40) as (call, holder),
+                fetching_behind_another(client, call, 1 - holder) as (first, fetching),
+            ):
+                steering.abort(client, fetching, first)
+            with pytest.raises(calotype.DiffusionRequestAbortedError):
+                fetching.result()
+            assert_idle(client)
 
     def test_a_killed_sender_means_computing_the_prefix(self, client, model):
-        call, holder, busy = self.busy_holder(client, 50)
-        client.collective_rpc("delay", args=("read_pages", 2))
-        before = client.stats()
-        job = client.submit(**call)
-        eventually(lambda: client.stats()["running"] == 2)
-        os.kill(before["worker_pids"][holder], signal.SIGKILL)
-        busy.abort()
+        with steering.hold("read_pages") as gate:
+            with busy_holder(client, 50) as (call, holder):
+                before = client.stats()
+                sender = before["worker_pids"][holder]
+                job = client.submit(**call)
+                gate.wait()
+                os.kill(sender, signal.SIGKILL)
+            eventually(lambda: sender not in client.stats()["worker_pids"])
         assert_close(job.result(120).images, oracle(model, **call))
         after = client.stats()
         assert (after["kv_pages_received"], after["restarts"]) == (before["kv_pages_received"], before["restarts"] + 1)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.serve.support import ENDLESS, HTTP, Server, with_small_defaults
+from tests.support import steering
 from tests.support.loras import make_lora
 
 
@@ -19,9 +20,10 @@ def loras(model, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(model, loras):
-    """No key and wide limits. Its runner can be told to fail."""
+    """No key and wide limits. Its worker is steered."""
     flags = [f"--lora={name}={path}" for name, path in loras.items()]
-    flags += ["--max-steps", ENDLESS, "--diffusion-model-runner-cls", "tests.support.runners.WatchedRunner"]
+    flags += ["--max-steps", ENDLESS]
+    flags += ["--diffusion-model-runner-cls", steering.RUNNER, "--profile-dir", steering.folder()]
     with Server(model, *HTTP, *flags) as server:
         yield server.until_ready()
 

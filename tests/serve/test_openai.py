@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.serve.support import ROOT, assert_same, environment, noise, opened, png
-from tests.support import assert_idle
+from tests.support import assert_idle, steering
 
 
 def cache(server, *prompts):
@@ -97,7 +97,7 @@ def test_formats_backgrounds_and_urls(server):
 @pytest.mark.parametrize(("asked", "reported", "used"), [("low", "low", "fast"), ("medium", "high", "exact")])
 def test_low_quality_is_the_clients_fast(server, asked, reported, used):
     assert server.openai.images.generate(prompt="d", quality=asked).quality == reported
-    assert server.client.collective_rpc("last_quality") == [used]
+    assert steering.calls("encode")[-1].qualities == [used]
 
 
 def test_a_listed_lora_by_its_name(server, loras):
@@ -118,14 +118,14 @@ def test_models(server, guarded):
 
 
 def test_a_failed_request_is_a_500_or_an_error_event_and_its_cause_is_only_logged(server):
-    server.client.collective_rpc("fail", args=["doomed", "decode"])
+    steering.arm("decode", "raise", prompt="doomed", times=None)
     with pytest.raises(openai.InternalServerError) as whole:
         server.openai.images.generate(prompt="doomed")
     with pytest.raises(openai.APIError, match="the server's log has the cause") as streamed:
         list(server.openai.images.generate(prompt="doomed", stream=True))
     assert whole.value.type == streamed.value.type == "server_error"
-    assert "told to fail" not in whole.value.message + streamed.value.message
-    server.wait_for(f"server: request {whole.value.request_id}: .*decode was told to fail")
+    assert "injected fault" not in whole.value.message + streamed.value.message
+    server.wait_for(f"server: request {whole.value.request_id}: .*injected fault in decode")
     assert_idle(server.client)
 
 

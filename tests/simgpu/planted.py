@@ -1,11 +1,11 @@
 """A runner with faults that no CPU would notice, to show that the simulator does."""
 
-import time
 from pathlib import Path
 
 import torch
 
 from tests.simgpu.runners import WithValues
+from tests.support import PATIENCE, eventually
 
 
 class PlantedRunner(WithValues):
@@ -24,7 +24,6 @@ class PlantedRunner(WithValues):
         """If the prompt is the path of a file, the decode holds 32 MiB for as long as that exists."""
         if state.prompt.startswith("/"):
             ballast = torch.empty(2**25, dtype=torch.uint8, device=self.device)
-            while Path(state.prompt).exists():
-                time.sleep(0.01)
+            eventually(lambda: not Path(state.prompt).exists(), PATIENCE)
             del ballast
         return super().decode(state)

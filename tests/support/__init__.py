@@ -15,6 +15,10 @@ from PIL import Image
 TOLERANCE = 1e-3
 QWEN = "qwen-image-2.1"
 SMALL = {"height": 64, "width": 64, "num_inference_steps": 3, "output_type": "np"}
+LONG = SMALL | {"num_inference_steps": 1000}
+LARGE = SMALL | {"height": 512, "width": 512, "num_inference_steps": 2}  # decoded in the background
+PATIENCE = 300  # seconds to wait for what must happen, on however busy a machine
+STEP_TIMEOUT = 8  # for engines whose workers are told to hang
 
 
 def checkpoint(family=QWEN, **options):
@@ -128,3 +132,9 @@ def shared_memory_of(pid):
 def assert_idle(client):
     """No request is left, and no page is held."""
     eventually(lambda: not any(client.stats()[key] for key in ("running", "waiting", "kv_pages_in_use")))
+
+
+def assert_serves(client, model):
+    """The next request is right, and nothing is left of earlier ones."""
+    assert_matches(client, model, "the next one", seed=99, **SMALL)
+    assert_idle(client)

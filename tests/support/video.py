@@ -1,14 +1,9 @@
 """Engines and calls that the video tests share."""
 
-import contextlib
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import torch
 
-import calotype
-from tests.support import assert_close, eventually, load_stock, media, oracle
+from tests.support import assert_close, load_stock, media, oracle, steering
 
 # 70 text tokens are a page and a part of the next.
 WAN = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 4, "max_sequence_length": 70}
@@ -29,36 +24,21 @@ ANYFLOW_MIX = [
 
 def start(path, **options):
     """An engine whose batches are not limited by tokens."""
-    options = {"max_num_batched_tokens": 10_000} | options
-    return calotype.Client(
-        path, device="cpu", diffusion_model_runner_cls="tests.support.video_runner.GatedRunner", **options
-    )
-
-
-@contextlib.contextmanager
-def stopped_at(client, chunk=0):
-    """Workers stop before denoising `chunk` until the block ends. Gives a function that waits for that moment."""
-    with tempfile.TemporaryDirectory() as folder:
-        client.collective_rpc("stop_at", args=(chunk, folder))
-        yield lambda: eventually((Path(folder) / "reached").exists, 120)
-
-
-def take_log(client):
-    return client.collective_rpc("take_log")[0]
+    return steering.start(path, **{"max_num_batched_tokens": 10_000} | options)
 
 
 def assert_mix_matches(client, model, calls):
     """Queue all calls before any step has finished, and compare each with diffusers. Returns the largest batch."""
-    take_log(client)
-    with stopped_at(client) as reached:
+    steering.clear_log()
+    with steering.hold("step") as gate:
         if client.info.config.step_execution is False:  # or the first call would already be running, alone
             doorstop = client.submit(**calls[0])
-            reached()
+            gate.wait()
             doorstop.abort()
         jobs = [client.submit(**call) for call in calls]
     for job, call in zip(jobs, calls, strict=True):
         assert_close(media(job.result(300)), expected(model, **call))
-    return max(map(len, take_log(client).get("forwards", [])), default=0)
+    return max(map(len, steering.batches()))
 
 
 _references = {}
