@@ -27,7 +27,7 @@ from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, r
 from calotype.handle import TensorHandle
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
-from calotype.models.checkpoint import Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
 from calotype.outputs import DiffusionOutput, RequestOutput
 from calotype.plugins import import_class

@@ -5,7 +5,7 @@ import dataclasses
 from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd, messages, tensors
-from calotype.models.planner import Planner
+from calotype.inputs.planner import Planner
 from calotype.request import DiffusionRequest, Inputs
 
 

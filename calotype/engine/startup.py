@@ -17,7 +17,7 @@ from calotype.errors import EngineDeadError, InvalidRequestError
 from calotype.ipc import export
 from calotype.ipc.messages import Rpc
 from calotype.kv import pages_for
-from calotype.models.planner import Planner
+from calotype.inputs.planner import Planner
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
 from calotype.scheduler import Capacity
