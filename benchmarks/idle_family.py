@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calotype.layers.batch import ForwardBatch, Segment
-from calotype.models.base.family import NativeFamily
 from calotype.layers.attention import AttentionLayer
+from calotype.layers.batch import ForwardBatch, Segment
 from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
+from calotype.models.base.family import NativeFamily
 from calotype.models.base.state import DiffusionRequestState
 
 _WIDTH = 16

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from calotype.kv import DiffusionKVRequest
 from calotype.inputs.arguments import Parameter
 from calotype.inputs.call import Call
 from calotype.inputs.planner import Layout, Planner
+from calotype.kv import DiffusionKVRequest
 
 
 class IdlePlanner(Planner):

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import math
-import numbers
 import os
 import re
 from collections.abc import Iterable
@@ -13,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from calotype.errors import InvalidRequestError
+from calotype.scalars import is_integer, is_number
 
 CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
@@ -155,8 +154,9 @@ def _checked(name: str, annotation: str, value: Any) -> Any:
         if not isinstance(value, bool):
             raise InvalidRequestError(f"{name} must be True or False, not {value!r}")
         return value
-    is_number = isinstance(value, numbers.Integral if kind == "int" else numbers.Real) and not isinstance(value, bool)
-    if not is_number or not math.isfinite(value) or value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
+    is_right_kind = is_integer(value) if kind == "int" else is_number(value)
+    if not is_right_kind or value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
         sign = "non-negative" if name in _MAY_BE_ZERO else "positive"
-        raise InvalidRequestError(f"{name} must be a {sign} {'integer' if kind == 'int' else 'number'}, not {value!r}")
+        noun = "integer" if kind == "int" else "number"
+        raise InvalidRequestError(f"{name} must be a {sign} {noun}, not {value!r}")
     return int(value) if kind == "int" else float(value)

@@ -12,4 +12,6 @@ def is_integer(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     """Only finite ones count."""
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+    if is_integer(value):
+        return True
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

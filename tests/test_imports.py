@@ -16,12 +16,15 @@ MAY_IMPORT = {
     "ipc": set(),
     "scheduler": set(),
     "attention": set(),
-    "models": {"attention"},
-    "runner": {"models", "attention", "ipc"},
-    "engine": {"scheduler", "ipc", "models"},
+    "inputs": set(),
+    "layers": {"attention"},
+    "loader": {"inputs", "layers"},
+    "models": {"inputs", "layers", "loader", "attention"},
+    "runner": {"models", "inputs", "layers", "loader", "attention", "ipc"},
+    "engine": {"scheduler", "ipc", "inputs", "models"},
     "client": {"ipc"},
     "serve": {"client"},
-    "bench": {"client", "models", "ipc"},
+    "bench": {"client", "inputs", "loader", "ipc"},
 }
 ENTRY_POINTS = {"__init__.py", "__main__.py", "worker_main.py"}
 

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from calotype.attention.interface import Writes
 from calotype.attention.layer import DiffusionPagedAttentionLayerAdapter
-from calotype.attention.plan import AttentionMetadata, RowKeys, QuerySegment, slots_of, upload, upload_int32, upload_table
+from calotype.attention.plan import (
+    AttentionMetadata,
+    QuerySegment,
+    RowKeys,
+    slots_of,
+    upload,
+    upload_int32,
+    upload_table,
+)
 from calotype.attention.rows import DiffusionPagedAttentionRow, DiffusionPagedAttentionRowBinding
 from calotype.kv import SEQUENCE_ROLE, pages_for
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calotype.attention import ops
 from calotype.attention.interface import AttentionBackend, Writes
-from calotype.attention.plan import AttentionMetadata, RowKeys, QuerySegment, slots_of, upload
+from calotype.attention.plan import AttentionMetadata, QuerySegment, RowKeys, slots_of, upload
 from calotype.kv import pages_for
 
 
@@ -31,7 +31,12 @@ class AttentionSample:
     """One forward whose rows share a prefix. The prefix lies in shuffled pages, and all else in the pool is NaN."""
 
     def __init__(
-        self, shape: AttentionShape, device: torch.device, prefix: int, rows: Sequence[Sequence[QuerySegment]], zeros: int
+        self,
+        shape: AttentionShape,
+        device: torch.device,
+        prefix: int,
+        rows: Sequence[Sequence[QuerySegment]],
+        zeros: int,
     ) -> None:
         self._shape = shape
         self._device = device
@@ -55,7 +60,11 @@ class AttentionSample:
     @classmethod
     def of_every_path(cls, shape: AttentionShape, device: torch.device) -> AttentionSample:
         """Stored, zero, causal and full keys, in whole and partial tiles, and neighbouring rows of one length."""
-        piecewise = [QuerySegment(0, 20, 20, True), QuerySegment(20, 170, 170, False), QuerySegment(170, 300, 300, True)]
+        piecewise = [
+            QuerySegment(0, 20, 20, True),
+            QuerySegment(20, 170, 170, False),
+            QuerySegment(170, 300, 300, True),
+        ]
         full = [QuerySegment(0, 150, 150, False)]
         return cls(shape, device, 300, [piecewise, full, full], zeros=3)
 

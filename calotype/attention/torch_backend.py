@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from calotype.attention.interface import Writes
-from calotype.attention.plan import AttentionMetadata, RowKeys, QuerySegment, slots_of, upload
+from calotype.attention.plan import AttentionMetadata, QuerySegment, RowKeys, slots_of, upload
 
 # Neighbouring rows of one shape share a call, padded to the longest prefix, while the padding costs less than
 # the call that it saves and the gathered keys stay small.

@@ -12,8 +12,8 @@ import torch
 from calotype.bench.stock import component_dtypes, load_pipeline, random_transformer
 from calotype.bench.workloads import PeerOrder, PeerReply, Request, sleep_until
 from calotype.config import DiffusionConfig
-from calotype.ipc.process import die_with_parent
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.ipc.process import die_with_parent
 
 
 def load(config: DiffusionConfig, *, compiled: bool) -> Any:

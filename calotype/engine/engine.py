@@ -25,10 +25,10 @@ from calotype.engine.output_processor import RequestTracker
 from calotype.engine.rpc import RpcFuture
 from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, rebuild_error
 from calotype.handle import TensorHandle
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
-from calotype.inputs.checkpoint import Checkpoint
-from calotype.models.registry import planner_class
+from calotype.models.registry import choose_planner
 from calotype.outputs import DiffusionOutput, RequestOutput
 from calotype.plugins import import_class
 from calotype.request import DiffusionRequest
@@ -58,7 +58,7 @@ class DiffusionEngine:
         self.dp_concurrent = od_config.data_parallel_size > 1
         startup_logger.info("finding the checkpoint")
         checkpoint = Checkpoint.find(od_config.model, od_config.revision)
-        self.planner = planner_class(checkpoint.pipeline, od_config.family)(checkpoint, od_config)
+        self.planner = choose_planner(checkpoint, od_config)(checkpoint, od_config)
         self.execution_mode = self._resolve_execution_mode(od_config)
         startup.check_layout(od_config, self.planner)
         self._unread: dict[str, RequestTracker] = {}

@@ -4,8 +4,8 @@ import dataclasses
 
 from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
-from calotype.ipc import memfd, messages, tensors
 from calotype.inputs.planner import Planner
+from calotype.ipc import memfd, messages, tensors
 from calotype.request import DiffusionRequest, Inputs
 
 

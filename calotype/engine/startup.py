@@ -14,10 +14,10 @@ from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
 from calotype.engine.intake import plan_request
 from calotype.engine.output_processor import RequestTracker
 from calotype.errors import EngineDeadError, InvalidRequestError
+from calotype.inputs.planner import Planner
 from calotype.ipc import export
 from calotype.ipc.messages import Rpc
 from calotype.kv import pages_for
-from calotype.inputs.planner import Planner
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
 from calotype.scheduler import Capacity
@@ -139,8 +139,11 @@ def _own_request(planner: Planner, name: str, arguments: dict[str, Any], side: i
     capabilities = planner.capabilities(planner.checkpoint.pipeline)
     names = planner.argument_names()
     inputs: Inputs = {}
+    pictures = set(planner.required_pictures)
     if capabilities.support_image_input and "image" in names:
-        inputs["image"] = export(Image.new(capabilities.color_format, (side, side), "white"))
+        pictures.add("image")
+    for picture in pictures:
+        inputs[picture] = export(Image.new(capabilities.color_format, (side, side), "white"))
     if capabilities.support_audio_input and "audio" in names:
         inputs["audio"] = export(np.zeros(2 * 16_000, np.float32))
     defaults = {"seed": 0}

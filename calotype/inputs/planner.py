@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import hashlib
-import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, cast
 
-import numpy as np
-
 from calotype.config import DiffusionConfig, unknown_name
 from calotype.errors import InvalidRequestError
-from calotype.handle import TensorHandle
-from calotype.kv import DiffusionKVRequest
 from calotype.inputs import arguments as checks
 from calotype.inputs.arguments import Parameter
 from calotype.inputs.call import Call, ReadArray
 from calotype.inputs.checkpoint import DEFAULTS_FILE, Checkpoint
 from calotype.inputs.hashing import digest
 from calotype.inputs.lora_files import resolve_loras
+from calotype.kv import DiffusionKVRequest
 from calotype.outputs import MediaKind
 from calotype.request import Chunk, DiffusionRequest, DiffusionSamplingParams, Plan
 from calotype.segments import Branch

@@ -24,11 +24,11 @@ class ShardGroup(Protocol):
 
 
 class WeightSlice(NamedTuple):
-    """`held` is a view of a module's memory. It holds `tensor[index] + offset`, where `tensor` is the checkpoint's."""
+    """`held` is a view of a module's memory. It holds `tensor[where] + offset`, where `tensor` is the checkpoint's."""
 
     name: str
     shape: tuple[int, ...]
-    index: tuple[slice, ...]
+    where: tuple[slice, ...]
     held: Tensor
     offset: float = 0.0
 
@@ -143,8 +143,8 @@ class Linear(nn.Module):
                 band = slice(start, start + rows.stop - rows.start)
                 blocks = self.weight[band].split(lengths(part.columns), dim=1)
                 for block, columns in zip(blocks, part.columns, strict=True):
-                    index = (rows, columns) if len(part.shape) == 2 else (rows,)
-                    yield WeightSlice(f"{part.name}.weight", part.shape, index, block)
+                    where = (rows, columns) if len(part.shape) == 2 else (rows,)
+                    yield WeightSlice(f"{part.name}.weight", part.shape, where, block)
                 if self.bias is not None:
                     yield WeightSlice(f"{part.name}.bias", part.shape[:1], (rows,), self.bias[band])
                 start = band.stop

@@ -88,9 +88,9 @@ class Weights:
 
     def load_into(self, model: nn.Module) -> None:
         """Set every weight of `model`, which may be one layer or a whole transformer, to this checkpoint's."""
-        for name, shape, index, held, offset in weight_slices(model):
+        for name, shape, where, held, offset in weight_slices(model):
             with self._source(name, shape) as source:
-                held.copy_(source[index].reshape(held.shape))
+                held.copy_(source[where].reshape(held.shape))
             if offset:
                 held.add_(offset)
 

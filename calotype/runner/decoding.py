@@ -60,7 +60,7 @@ def is_large_decode(state: DiffusionRequestState) -> bool:
 
 
 class BackgroundDecoder:
-    """`stepping` is held by the main thread during a scheduler step. When memory is short, each side waits for the other."""
+    """The main thread holds `stepping` during a scheduler step. When memory is short, each waits for the other."""
 
     def __init__(self, runner: DiffusionModelRunner, send: Callable[[Message], None]) -> None:
         self._runner = runner

@@ -157,9 +157,9 @@ class ForwardBatchBuilder:
             rank_targets=[_count(share, [segment.target for segment in segments]) for share in by_rank],
         )
         stream_rows = {}
-        for stream in {layer.stream for layer in transformer.attention_layers.values()}.intersection(streams):
-            own_rows = self._stream_rows(by_rank, [segment.stream == stream for segment in segments])
-            stream_rows |= {name: own_rows for name, layer in transformer.attention_layers.items() if layer.stream == stream}
+        for name, layer in transformer.attention_layers.items():
+            if layer.stream in streams:
+                stream_rows[name] = self._stream_rows(by_rank, [segment.stream == layer.stream for segment in segments])
         return _Packing(layout, pieces, _spans(rows), stream_rows)
 
     def _stream_rows(self, by_rank: list[list[_Piece]], in_stream: Sequence[bool]) -> StreamRows:

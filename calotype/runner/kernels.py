@@ -12,10 +12,10 @@ from calotype.attention.samples import AttentionShape
 from calotype.attention.selection import fastest_backend
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
-from calotype.ipc import tensors
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.layers.attention import AttentionLayer
 from calotype.inputs.planner import Planner
+from calotype.ipc import tensors
+from calotype.layers.attention import AttentionLayer
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start

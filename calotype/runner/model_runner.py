@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -14,25 +13,23 @@ from calotype.attention import AttentionBackend
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
-from calotype.ipc import cuda, memfd, tensors
-from calotype.ipc.messages import Loaded
-from calotype.kv import KVCacheConfig, KVCacheGroup, KVCacheSpec
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.models.base.family import Decoded, Family, NativeFamily, WholeFamily
+from calotype.ipc import tensors
+from calotype.ipc.messages import Loaded
 from calotype.loader.components import Loader
-from calotype.models.registry import choose_planner
+from calotype.models.base.family import Decoded, Family, NativeFamily, WholeFamily
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.registry import choose_planner
 from calotype.plugins import import_class
 from calotype.runner import device as devices
 from calotype.runner.forward_batch import ForwardBatchBuilder
-from calotype.runner.kv_pool import KVPool
-from calotype.runner.lora_cache import LoRACache
-from calotype.runner.rows import Predictions, split_predictions
-from calotype.runner.skipping import BlockSkipper
 from calotype.runner.kernels import choose_kernels
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
+from calotype.runner.kv_pool import KVPool
+from calotype.runner.lora_cache import LoRACache
 from calotype.runner.parallel import RankGrid
-from calotype.runner.transfer import KVConnector
+from calotype.runner.rows import Predictions, split_predictions
+from calotype.runner.skipping import BlockSkipper
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,9 +78,13 @@ class DiffusionModelRunner:
     def load_model(self, checkpoint: Checkpoint, announce: Callable[[str], None]) -> Loaded:
         announce("importing diffusers")
         planner = choose_planner(checkpoint, self.od_config)
-        loader = Loader(checkpoint, self.od_config, self.device, self.dtype, self.grid.tensor, self.grid.is_leader, announce)
+        loader = Loader(
+            checkpoint, self.od_config, self.device, self.dtype, self.grid.tensor, self.grid.is_leader, announce
+        )
         self.family = import_class(planner.family, Family)(loader).eval()
-        loaded = Loaded(str(self.device), str(self.dtype).removeprefix("torch."), "diffusers", [], 1, self.family.report())
+        loaded = Loaded(
+            str(self.device), str(self.dtype).removeprefix("torch."), "diffusers", [], 1, self.family.report()
+        )
         if isinstance(self.family, NativeFamily):
             if self.device.type == "cuda":
                 announce("choosing kernels")

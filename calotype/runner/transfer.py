@@ -13,13 +13,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad, kv_load_id
 from calotype.handle import TensorHandle
 from calotype.ipc import process, tensors
 from calotype.kv import ContextAllocation, DiffusionKVMetadata, SequenceAllocation
 from calotype.runner import device as devices
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.parallel import RankGrid
+from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad, kv_load_id
 
 logger = logging.getLogger(__name__)
 

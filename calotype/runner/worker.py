@@ -16,6 +16,7 @@ import zmq
 
 from calotype.errors import CalotypeError, InvalidRequestError, describe, error_name, sendable
 from calotype.handle import TensorHandle
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.ipc import memfd, messages
 from calotype.ipc.messages import (
     AllocatePool,
@@ -33,13 +34,12 @@ from calotype.ipc.messages import (
     ToWorker,
 )
 from calotype.ipc.sockets import connect_dealer
-from calotype.inputs.checkpoint import Checkpoint
+from calotype.models.base.family import NativeFamily
 from calotype.outputs import handles_of
 from calotype.plugins import import_class
-from calotype.models.base.family import NativeFamily
-from calotype.runner.pipeline_runner import PipelineRunner
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.parallel import CollectiveError
+from calotype.runner.pipeline_runner import PipelineRunner
 from calotype.runner.stages import ForwardFailedAloneError
 from calotype.runner.step_runner import StepRunner
 

@@ -262,7 +262,12 @@ def test_the_plan_cuts_each_row_and_lasts_while_the_spans_are_equal(adapter):
             arrange("causal", [[], []])
     assert first.native_metadata is batch.attn_metadata["full"]
     assert first.piecewise_plan.segments == (
-        (QuerySegment(0, 4, 4, False), QuerySegment(4, 6, 6, True), QuerySegment(6, 10, 10, False), QuerySegment(10, 14, 14, True)),
+        (
+            QuerySegment(0, 4, 4, False),
+            QuerySegment(4, 6, 6, True),
+            QuerySegment(6, 10, 10, False),
+            QuerySegment(10, 14, 14, True),
+        ),
         (QuerySegment(0, 4, 4, True),),
     )
     with adapter.activate(batch):

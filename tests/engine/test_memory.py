@@ -4,10 +4,6 @@ import numpy as np
 import pytest
 
 import calotype
-from calotype.engine.replica import Replica
-from calotype.ipc.messages import StepDone
-from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
-from tests.scheduler.test_scheduler import make_request, make_scheduler
 from tests.support import LARGE, PATIENCE, SMALL, assert_close, assert_matches, media, oracle, steering, stock
 
 OOM = "run out of memory"

@@ -9,8 +9,8 @@ import pytest
 
 import calotype
 from calotype.config import DiffusionConfig
-from calotype.ipc import tensors
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.ipc import tensors
 from calotype.models.registry import planner_class
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 from tests.support import (

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 import calotype
-from calotype.loader.lora import read_factors
 from calotype.inputs.lora_files import resolve_loras
+from calotype.loader.lora import read_factors
 from tests.support import QWEN, SMALL, assert_close, assert_idle, checkpoint, media, oracle, picture, steering
 from tests.support.loras import adapted, lora_oracle, lora_tensors, make_lora
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from calotype import DiffusionRequestAbortedError, GenerationError, InvalidRequestError
 from calotype.config import DiffusionConfig
-from calotype.models.adapter.opening import open_pipelines
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.loader.components import Loader
+from calotype.models.adapter.opening import open_pipelines
 from calotype.runner import collective
 from tests import support
 from tests.support import (

@@ -64,7 +64,8 @@ def test_the_example_runs_as_a_script(dit, tmp_path):
 
 
 def test_every_public_name_resolves():
-    assert all(getattr(calotype.models, name).__name__ == name for name in calotype.models.__all__)
+    names = {name: getattr(calotype.models, name).__name__ for name in calotype.models.__all__}
+    assert names == {name: name for name in names} | {"PackedBatch": "ForwardBatch"}
 
 
 def test_a_family_that_cannot_be_imported_is_named(dit):

@@ -6,8 +6,8 @@ import diffusers
 import pytest
 import torch
 
-from calotype.models.qwen_image.still_vae import specialise
 from calotype.layers.upsampling import DoublingConv
+from calotype.models.qwen_image.still_vae import specialise
 
 SHAPES = {
     "published depth": {"base_dim": 6, "decoder_base_dim": 9},

@@ -161,9 +161,9 @@ def test_saved_video_reads_back(client, tmp_path, output_type):
     [
         ({"num_frames": 8}, "num_frames must be a multiple of 4 plus 1, not 8; .* 5 and 9"),
         ({"height": 40}, "height must be a multiple of 16"),
-        ({"prompt": None}, "give a prompt or prompt_embeds"),
-        ({"prompt_embeds": np.ones((1, 4, 32), np.float32)}, "give prompt or prompt_embeds, not both"),
-        ({"negative_prompt_embeds": np.ones((1, 4, 32), np.float32)}, "give negative_prompt or"),
+        ({"prompt": None}, "give either prompt or prompt_embeds$"),
+        ({"prompt_embeds": np.ones((1, 4, 32), np.float32)}, "give either prompt or prompt_embeds, not both"),
+        ({"negative_prompt_embeds": np.ones((1, 4, 32), np.float32)}, "give either negative_prompt or"),
         ({"latents": np.ones((1, 16, 2, 4, 4), np.float32)}, r"latents must be .* \(1, 16, 2, 4, 6\)"),
         ({"sigmas": [1.0]}, "unknown argument 'sigmas'"),
     ],

@@ -15,7 +15,7 @@ from calotype.runner import (
     consume_pipeline_stage_durations,
     merge_stage_durations,
 )
-from calotype.runner.cycles import CycleExecutor
+from calotype.runner.pipeline_runner import PipelineRunner
 from calotype.scheduler import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
 
 
@@ -85,7 +85,7 @@ def test_stage_durations():
 
 
 def test_a_worker_refuses_ids_that_contradict_what_it_holds():
-    def cycle(new=(), cached=(), finished=()):
+    def step(new=(), cached=(), finished=()):
         data = [NewRequestData(name, DiffusionRequest(inner)) for name, inner in new]
         return DiffusionSchedulerOutput(0, data, CachedRequestData(list(cached)), set(finished), 0, 0)
 
@@ -97,13 +97,13 @@ def test_a_worker_refuses_ids_that_contradict_what_it_holds():
         family=None, grid=grid, device=torch.device("cpu"), rank=0, states={}, generate=failing_pipeline
     )
     runner.check_device = lambda: None
-    cycles = CycleExecutor(runner, print, lambda step_id: False)
-    cycles.execute(cycle(new=["aa"]))
+    pipeline = PipelineRunner(runner, print, lambda step_id: False)
+    pipeline.execute(step(new=["aa"]))
     for bad, message in (
-        (cycle(new=["aa"]), "already here"),
-        (cycle(cached="b"), "never"),
-        (cycle(new=["bc"]), "different"),
+        (step(new=["aa"]), "already here"),
+        (step(cached="b"), "never"),
+        (step(new=["bc"]), "different"),
     ):
         with pytest.raises(ValueError, match=message):
-            cycles.execute(bad)
-    cycles.execute(cycle(new=["aa"], finished=["a", "unknown"]))
+            pipeline.execute(bad)
+    pipeline.execute(step(new=["aa"], finished=["a", "unknown"]))

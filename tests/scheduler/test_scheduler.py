@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from calotype.config import DiffusionConfig
-from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest, KVContext
 from calotype.inputs.hashing import Block, page_hashes
+from calotype.kv import DiffusionKVMetadata, DiffusionKVRequest, KVContext
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Plan
 from calotype.scheduler import (

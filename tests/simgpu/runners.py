@@ -5,8 +5,8 @@ import importlib
 import torch
 
 from calotype.ipc import cuda
-from calotype.models.base.family import NativeFamily
 from calotype.loader.components import Loader
+from calotype.models.base.family import NativeFamily
 from calotype.runner import DiffusionModelRunner, collective
 from calotype.runner.device import margin_bytes
 from tests.simgpu import runtime

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -181,8 +182,50 @@ def build_sd3(seed: int, size: str) -> DiffusionPipeline:
     )
 
 
+def build_flux1(
+    seed: int, size: str, pipeline: str, in_channels: int = 64, distilled: bool = False
+) -> DiffusionPipeline:
+    """With `distilled` it is like schnell: no embedded guidance, and a schedule that is not shifted."""
+    tokenizer = clip_tokenizer()
+    tokenizer_2 = t5_tokenizer(512)
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=in_channels,
+        out_channels=64,
+        num_layers=2,
+        num_single_layers=2,
+        num_attention_heads=4,
+        attention_head_dim=16,
+        axes_dims_rope=(4, 6, 6),
+        joint_attention_dim=TEXT_WIDTH,
+        pooled_projection_dim=TEXT_WIDTH,
+        guidance_embeds=not distilled,
+    )
+    vae = diffusers.AutoencoderKL(
+        **IMAGE_VAE_SHAPE,
+        latent_channels=16,
+        scaling_factor=1.5,
+        shift_factor=0.06,
+        sample_size=64,
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+    )
+    return getattr(diffusers, pipeline)(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=not distilled),
+        vae=randomize(vae, seed, "vae", VAE_GAINS),
+        text_encoder=clip_encoder(seed, "clip", tokenizer, projection=False),
+        tokenizer=tokenizer,
+        text_encoder_2=t5_encoder(seed, len(tokenizer_2)),
+        tokenizer_2=tokenizer_2,
+        transformer=randomize(transformer, seed, "transformer", KLEIN_GAINS),
+    )
+
+
 FAMILIES: dict[str, Callable[[int, str], DiffusionPipeline]] = BUILDERS | {
     "anyflow-far": build_anyflow_far,
+    "flux1": partial(build_flux1, pipeline="FluxPipeline"),
+    "flux1-schnell": partial(build_flux1, pipeline="FluxPipeline", distilled=True),
+    "flux1-kontext": partial(build_flux1, pipeline="FluxKontextPipeline"),
+    "flux1-fill": partial(build_flux1, pipeline="FluxFillPipeline", in_channels=384),
     "stable-audio": build_stable_audio,
     "sdxl": build_sdxl,
     "sd3": build_sd3,

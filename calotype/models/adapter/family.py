@@ -16,12 +16,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from calotype.errors import GenerationError, InvalidRequestError, describe
+from calotype.loader.components import Loader
 from calotype.models.adapter import hints, opening
 from calotype.models.adapter.plan import OWN
 from calotype.models.adapter.progress import StepCounter
 from calotype.models.adapter.source import Signature
 from calotype.models.base.family import Decoded, WholeFamily, finite
-from calotype.loader.components import Loader
 from calotype.models.base.state import DiffusionRequestState
 from calotype.request import LoRAFile
 

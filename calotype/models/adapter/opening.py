@@ -15,9 +15,9 @@ import transformers
 from torch import nn
 
 from calotype.errors import InvalidRequestError, describe
+from calotype.loader.components import Loader, pipeline_class, require_vocabulary
 from calotype.models.adapter.plan import OWN, Report
 from calotype.models.adapter.source import Signature, read_call
-from calotype.loader.components import Loader, pipeline_class, require_vocabulary
 
 _SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img"}  # the first whose input is given serves the request
 

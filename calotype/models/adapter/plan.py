@@ -14,12 +14,12 @@ import msgspec
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
+from calotype.inputs.arguments import Check, Parameter
+from calotype.inputs.call import Call, ReadArray
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.planner import Capabilities, Layout, Planner
 from calotype.models.adapter import hints
 from calotype.models.adapter.source import Signature, find_call
-from calotype.inputs.arguments import Check, Parameter
-from calotype.inputs.checkpoint import Checkpoint
-from calotype.inputs.call import Call, ReadArray
-from calotype.inputs.planner import Capabilities, Layout, Planner
 from calotype.request import DiffusionRequest
 
 OWN = ""

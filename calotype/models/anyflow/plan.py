@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
-from calotype.inputs.arguments import Parameter
 from calotype.inputs.call import Call
 from calotype.models.wan.plan import VideoArguments, WanConfig, WanPlanner
 from calotype.segments import Branch, History, SegmentSpec, Target
@@ -46,7 +45,12 @@ class AnyFlowPlanner(WanPlanner):
     def warmup_arguments(self) -> dict[str, Any]:
         partition = [1] * (self._model.full_chunk_limit + 1)  # the last of them has a coarse history
         frames = self._pixel_frames(len(partition))
-        return super().warmup_arguments() | {"chunk_partition": partition, "num_frames": frames, "height": 32, "width": 32}
+        return super().warmup_arguments() | {
+            "chunk_partition": partition,
+            "num_frames": frames,
+            "height": 32,
+            "width": 32,
+        }
 
     def heavy_arguments(self) -> dict[str, Any]:
         partition = list(self._model.chunk_partition)
@@ -99,7 +103,9 @@ class AnyFlowPlanner(WanPlanner):
         if call.has("video"):
             count = checks.size(self.frame_multiple, offset=1)("the frame count of video", call.video_frames("video"))
             frames = (count - 1) // self.frame_multiple + 1
-        elif latents := call.tensor("video_latents", None, None, self._model.in_channels, *self._latent_sides(arguments)[1:]):
+        elif latents := call.tensor(
+            "video_latents", None, None, self._model.in_channels, *self._latent_sides(arguments)[1:]
+        ):
             call.check_videos("video_latents", latents.shape[0])
             frames = latents.shape[1]
         else:

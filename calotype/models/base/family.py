@@ -14,11 +14,11 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 
 from calotype.errors import GenerationError
-from calotype.layers.batch import ForwardBatch, Segment
 from calotype.layers.attention import AttentionLayer
+from calotype.layers.batch import ForwardBatch, Segment
 from calotype.layers.transformer import Transformer
-from calotype.loader.solvers import begin_at, take_step
 from calotype.loader.components import Loader
+from calotype.loader.solvers import begin_at, take_step
 from calotype.models.base.autoencoder import private_copy
 from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import MediaKind

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def encode_repaint(
     family: SegmentFamily, state: DiffusionRequestState, repaint: Repaint, pictures: InputPictures
 ) -> dict[str, Tensor]:
-    """The "source" picture as latents for each output and, for inpainting, the "mask" with an entry for each feature."""
+    """The "source" picture as latents for each output and, for inpainting, a "mask" of their features."""
     autoencoder = family.autoencoder
     picture = repaint.picture
 

@@ -15,8 +15,8 @@ from calotype.layers.batch import Segment
 from calotype.layers.positions import patchify, positions_of
 from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
-from calotype.loader.weights import Weights
 from calotype.loader.solvers import set_flow_timesteps, shift_by_tokens
+from calotype.loader.weights import Weights
 from calotype.models.base.autoencoder import Autoencoder, private_copy
 from calotype.models.base.family import Decoded, NativeFamily
 from calotype.models.base.pictures import InputPictures, paste_back
@@ -47,7 +47,11 @@ class SegmentFamily(NativeFamily):
         self.solver = loader.solver()
 
     def load_transformer(
-        self, loader: Loader, build: Callable[[Weights, C], Transformer], config_class: type[C], name: str = "transformer"
+        self,
+        loader: Loader,
+        build: Callable[[Weights, C], Transformer],
+        config_class: type[C],
+        name: str = "transformer",
     ) -> C:
         """Build the component `name` from its weights and its config. Returns the config."""
         config = loader.checkpoint.settings(config_class, name)
@@ -99,7 +103,9 @@ class SegmentFamily(NativeFamily):
             return torch.cat([latents, state.encoded["condition"][output]], dim=1)
         return latents
 
-    def draw(self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures) -> dict[str, Tensor]:
+    def draw(
+        self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures
+    ) -> dict[str, Tensor]:
         """Whatever takes random numbers, in the order in which diffusers draws them. It runs once per request.
 
         A family may add "condition", [outputs, tokens, width], whose features join the target's at every step.
@@ -132,7 +138,9 @@ class SegmentFamily(NativeFamily):
             encoded |= self.draw(state, inputs, pictures)
         return encoded
 
-    def cached_picture(self, state: DiffusionRequestState, picture: Picture, kind: Hashable, encode: Callable[[], Tensor]) -> Tensor:
+    def cached_picture(
+        self, state: DiffusionRequestState, picture: Picture, kind: Hashable, encode: Callable[[], Tensor]
+    ) -> Tensor:
         """As `cached`, for an encoding of this `kind` of a picture, which may have no key."""
         if not picture.key:
             return encode()

@@ -68,7 +68,9 @@ class Flux(SegmentFamily):
 
 
 class FluxFill(Flux):
-    def draw(self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures) -> dict[str, Tensor]:
+    def draw(
+        self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures
+    ) -> dict[str, Tensor]:
         """Beside each token go the masked picture's latents, and every pixel of the mask that the token covers."""
         drawn = super().draw(state, inputs, pictures)
         repaint = state.first_branch.target.repaint
@@ -77,5 +79,7 @@ class FluxFill(Flux):
         masked = pictures.pixels(repaint.picture).to(self.device) * (1 - mask)
         posterior = self.autoencoder.posterior(masked, self.tiles_encoding(state))
         folded = patchify(nn.functional.pixel_unshuffle(mask, STRIDE // 2), self.patch)
-        outputs = [torch.cat([self.autoencoder.tokens(posterior, generator), folded], 2) for generator in state.generators]
+        outputs = [
+            torch.cat([self.autoencoder.tokens(posterior, generator), folded], 2) for generator in state.generators
+        ]
         return drawn | {"condition": torch.cat(outputs).to(self.dtype)}

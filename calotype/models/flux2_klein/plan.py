@@ -115,7 +115,9 @@ class KleinKVPlanner(SegmentPlanner[KleinKVArguments]):
         count = self.text_width // self._encoder.hidden_size
         if len(layers) != count or max(layers) > self._encoder.num_hidden_layers:
             raise checks.refuse("text_encoder_out_layers", layers, f"a list of {count} layers that the encoder has")
-        chat = self._tokenizer.chat([{"role": "user", "content": text}], add_generation_prompt=True, enable_thinking=False)
+        chat = self._tokenizer.chat(
+            [{"role": "user", "content": text}], add_generation_prompt=True, enable_thinking=False
+        )
         ids, kept = self._tokenizer.encode_padded(chat, arguments.max_sequence_length, call.warn)
         return Prompt(length=len(ids), ids=ids, kept=kept, layers=layers)
 

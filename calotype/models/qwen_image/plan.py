@@ -139,7 +139,9 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
         for token in (_IMAGE_SLOT, "<|video_pad|>"):
             if token in text:
                 raise InvalidRequestError(f"{name} must not contain {token}, which stands for a picture")
-        slots = " ".join(f"<image{index + 1}><|vision_start|>{_IMAGE_SLOT}<|vision_end|>" for index in range(references))
+        slots = " ".join(
+            f"<image{index + 1}><|vision_start|>{_IMAGE_SLOT}<|vision_end|>" for index in range(references)
+        )
         turns = (f"system\n{_SYSTEM_PROMPT}<|im_end|>\n", f"user\n{slots}{text}<|im_end|>\n", "assistant\n")
         return self._tokenizer.encode("".join(f"<|im_start|>{turn}" for turn in turns))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Wan(SegmentFamily):
     lora_loader = "WanLoraLoaderMixin"
     output_kind = "frames"
     latent_dtype: torch.dtype | None = torch.float32
-    transformer_class = WanTransformer
+    transformer_class: Callable[..., WanTransformer] = WanTransformer
     config_class = WanConfig
 
     def __init__(self, loader: Loader) -> None:
@@ -48,7 +49,9 @@ class Wan(SegmentFamily):
         """Without padding, which the encoder would mask."""
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # slow to import, and only the leader needs it
 
-        tokens = self.tokenizer(prompt_clean(prompt.text), max_length=prompt.length, truncation=True, return_tensors="pt")
+        tokens = self.tokenizer(
+            prompt_clean(prompt.text), max_length=prompt.length, truncation=True, return_tensors="pt"
+        )
         return self.text_encoder(tokens.input_ids.to(self.device)).last_hidden_state[0].to(self.dtype)
 
     def expert(self, state: DiffusionRequestState) -> str:

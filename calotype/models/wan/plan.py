@@ -110,7 +110,9 @@ class WanPlanner(SegmentPlanner[Any]):
             call.warn(f"guidance is off, so {unused[0]} has no effect: it needs a guidance_scale above 1")
         branches = []
         for branch, text in enumerate(texts):
-            prompt = self.given_prompt(call, branch, text) or Prompt(length=arguments.max_sequence_length, text=text or "")
+            prompt = self.given_prompt(call, branch, text) or Prompt(
+                length=arguments.max_sequence_length, text=text or ""
+            )
             contexts = tuple(Context(text_role(expert), Text(length=prompt.length)) for expert in self._experts)
             branches.append(Branch(prompt, (Target(shape=shape),), contexts))
         return branches

@@ -38,7 +38,9 @@ class WanBlock(Block):
         self.mlp = load.gelu_mlp(f"{name}.ffn")
 
         self.text_layer = f"{expert}.{name}.attn2"
-        self.attention_layers[self.text_layer] = AttentionLayer(config.num_attention_heads, self.head_size, text_role(expert))
+        self.attention_layers[self.text_layer] = AttentionLayer(
+            config.num_attention_heads, self.head_size, text_role(expert)
+        )
         self.cross_norm = load.layer_norm(f"{name}.norm2") if config.cross_attn_norm else nn.Identity()
         self.cross_query = load.fused(f"{name}.attn2.to_{{}}", "q")
         self.cross_query_norm = load.all_heads_norm(f"{name}.attn2.norm_{{}}", "q")
@@ -83,7 +85,9 @@ class WanTransformer(Transformer):
         self.channels = config.in_channels
         side = 2 * (config.attention_head_dim // 6)
         self.rope_axes = (config.attention_head_dim - 2 * side, side, side)
-        self.embedders = nn.ModuleDict({"image": load.input_layer("patch_embedding", self.channels, *config.patch_size)})
+        self.embedders = nn.ModuleDict(
+            {"image": load.input_layer("patch_embedding", self.channels, *config.patch_size)}
+        )
         self.time_in = load.time_embedder("condition_embedder.time_embedder", config.freq_dim, torch.float32)
         self.modulation = load.modulation("condition_embedder.time_proj", 6)
         self.text_in = load.embedder("condition_embedder.text_embedder", config.text_dim, gelu())
