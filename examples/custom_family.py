@@ -7,52 +7,66 @@ custom_family_model.py is the mathematics.
 """
 
 import sys
-from typing import Any
+
+from msgspec import Struct
 
 import calotype
-from calotype.config import DiffusionConfig
-from calotype.models import Call, DiffusionKVRequest, Layout, Parameter, Planner, arguments
-from calotype.models.checkpoint import Checkpoint
+from calotype.models import Branch, Call, Parameter, Prompt, SegmentPlanner, Target
 
 NO_CLASS = 1000
 
 
-class DiTPlanner(Planner):
+class DiTConfig(Struct):
+    """What this family reads of transformer/config.json."""
+
+    num_attention_heads: int
+    attention_head_dim: int
+    in_channels: int
+    out_channels: int | None
+    num_layers: int
+    sample_size: int
+    patch_size: int
+    num_embeds_ada_norm: int
+    norm_eps: float
+
+
+class DiTIndex(Struct):
+    id2label: dict[int, str] = {}
+
+
+class DiTArguments(Struct):
+    num_inference_steps: int = 50
+    guidance_scale: float = 4.0
+
+
+class DiTPlanner(SegmentPlanner[DiTArguments]):
     family = "custom_family_model.DiT"
+    arguments = DiTArguments
+    input_names = frozenset()
     stores_kv = False
 
-    def __init__(self, checkpoint: Checkpoint, config: DiffusionConfig) -> None:
-        super().__init__(checkpoint, config)
-        self.transformer = checkpoint.config("transformer")
-        labels = checkpoint.index.get("id2label") or {}
-        self.classes = {name.strip(): int(number) for number, names in labels.items() for name in names.split(",")}
-
-    def parameters(self) -> dict[str, Parameter]:
-        return {
-            "num_inference_steps": self.schedule_parameters(steps=50)["num_inference_steps"],
-            "guidance_scale": Parameter(arguments.number(), 4.0),
-        }
+    def read_checkpoint(self) -> None:
+        config = self.checkpoint.settings(DiTConfig, "transformer")
+        self.heads = config.num_attention_heads
+        self.side = config.sample_size // config.patch_size
+        self.classes = {"warm-up": NO_CLASS}
+        for label, names in self.checkpoint.settings(DiTIndex).id2label.items():
+            self.classes |= {name.strip(): label for name in names.split(",")}
 
     def all_parameters(self) -> dict[str, Parameter]:
         """Without what this family cannot honour, which then counts as an unknown argument."""
         return {name: p for name, p in super().all_parameters().items() if name not in ("lora", "preview_every")}
 
-    def lay_out(self, call: Call) -> Layout:
-        prompt = call.request.prompt
-        label = NO_CLASS if prompt == "warm-up" else self.classes.get(prompt or "")
-        if label is None:
-            raise calotype.InvalidRequestError(f"the prompt must name one of the model's classes, not {prompt!r}")
-        labels = [label, NO_CLASS] if call.values["guidance_scale"] > 1 else [label]
-        tokens = (self.transformer["sample_size"] // self.transformer["patch_size"]) ** 2
-        # One sequence for each guidance branch. No K/V outlives a step, so none has a prefix.
-        sequences = [DiffusionKVRequest(branch, prefix_len=0, target_len=tokens) for branch in range(len(labels))]
-        return Layout(sequences, details={"labels": labels})
-
-    def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
-        return self.transformer["num_attention_heads"], ()
-
-    def warmup_arguments(self) -> dict[str, Any]:
-        return {}  # the model has one size
+    def describe(self, call: Call, arguments: DiTArguments) -> list[Branch]:
+        name = call.request.prompt
+        if name not in self.classes:
+            raise calotype.InvalidRequestError(f"the prompt must name one of the model's classes, not {name!r}")
+        labels = [self.classes[name]]
+        if arguments.guidance_scale > 1:
+            labels.append(NO_CLASS)
+        # A row is only the picture. Its class is a pooled prompt: one vector that modulates all its tokens.
+        row = (Target(shape=(self.side, self.side)),)
+        return [Branch(None, row, pooled=Prompt(length=1, ids=(label,))) for label in labels]
 
 
 if __name__ == "__main__":

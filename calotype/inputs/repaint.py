@@ -38,16 +38,18 @@ def plan_repaint(call: Call, arguments: RepaintArguments, shape: tuple[int, ...]
         raise InvalidRequestError("no denoising step is left to run; raise strength or num_inference_steps")
 
     key = image.key
-    crops = mask is not None and arguments.padding_mask_crop is not None
-    if crops:
-        if not (image.key and mask and mask.key) or call.values["output_type"] != "pil":
+    crops = arguments.padding_mask_crop is not None
+    if crops and mask is not None:
+        if not image.key or not mask.key or call.values["output_type"] != "pil":
             raise InvalidRequestError("padding_mask_crop needs pictures rather than tensors, and output_type='pil'")
+        if (image.width, image.height) != (mask.width, mask.height):
+            raise InvalidRequestError("padding_mask_crop needs a mask_image of the size of image")
         key = b""  # the encoding depends on the mask too
     return Repaint(
         picture=Picture(shape=shape, key=key),
         first_step=first_step,
         masked=mask is not None,
-        crop_padding=arguments.padding_mask_crop if crops else None,
+        crop_padding=arguments.padding_mask_crop,
         pastes=crops,
         has_latents=call.has("latents"),
     )

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import QWEN, SMALL, assert_all_match, assert_close, checkpoint, load_stock, oracle, picture, steering
+from tests.support.flux import TEXT
 from tests.support.loras import make_lora
 from tests.support.video import WAN_MIX
 
@@ -16,6 +17,7 @@ KLEIN_CALLS = [
     SMALL | {"prompt": "a fox", "seed": 0, "height": 32, "max_sequence_length": 16},
     SMALL | EDIT | {"max_sequence_length": 48},
 ]
+FLUX_CALLS = [TEXT, TEXT | {"prompt": "rain", "width": 32, "true_cfg_scale": 2, "negative_prompt": "blurry"}]
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,7 @@ KLEIN_CALLS = [
     [
         pytest.param(QWEN, QWEN_CALLS, {}, 2, id="qwen"),
         pytest.param("flux2-klein-kv", KLEIN_CALLS, {}, 3, id="klein", marks=pytest.mark.full),
+        pytest.param("flux1", FLUX_CALLS, {}, 3, id="flux", marks=pytest.mark.full),
         pytest.param("wan2.2", WAN_MIX, {"tensor_parallel_size": 2}, 2, id="wan-tensor-2", marks=pytest.mark.full),
     ],
 )

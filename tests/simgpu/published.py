@@ -14,6 +14,7 @@ class Published(NamedTuple):
     text_encoder: dict
     vae: dict
     index: dict
+    text_encoder_2: dict | None = None
 
 
 def _qwen3(width, inner):
@@ -64,6 +65,22 @@ def _klein(double_blocks, single_blocks, heads, text_width, text_inner, *, tied)
     return Published("flux2-klein", transformer, text, vae, {"is_distilled": True})
 
 
+def _flux(family):
+    transformer = {
+        "num_layers": 19,
+        "num_single_layers": 38,
+        "num_attention_heads": 24,
+        "attention_head_dim": 128,
+        "axes_dims_rope": [16, 56, 56],
+        "joint_attention_dim": 4096,
+        "pooled_projection_dim": 768,
+    }
+    clip = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    t5 = {"d_model": 4096, "d_kv": 64, "d_ff": 10_240, "num_layers": 24, "num_heads": 64, "vocab_size": 32_128}
+    vae = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
+    return Published(family, transformer, clip | {"vocab_size": 49_408}, vae, {}, t5)
+
+
 def _wan(family, blocks, heads, inner):
     transformer = {
         "num_layers": blocks,
@@ -96,6 +113,9 @@ def _wan_5b():
 
 MODELS = {
     "qwen-image-2.1": _qwen_image(),
+    "flux1-dev": _flux("flux1"),
+    "flux1-schnell": _flux("flux1-schnell"),
+    "flux1-fill": _flux("flux1-fill"),
     "klein-4b": _klein(5, 20, heads=24, text_width=2560, text_inner=9728, tied=True),
     "klein-9b": _klein(8, 24, heads=32, text_width=4096, text_inner=12_288, tied=False),
     "wan-1.3b": _wan("wan", blocks=30, heads=12, inner=8960),
@@ -117,6 +137,8 @@ def write_published(name, folder):
     for transformer in Path(folder).glob("transformer*"):
         _update(transformer / "config.json", model.transformer)
     _update(folder / "text_encoder" / "config.json", model.text_encoder)
+    if model.text_encoder_2:
+        _update(folder / "text_encoder_2" / "config.json", model.text_encoder_2)
     _update(folder / "vae" / "config.json", model.vae)
     _update(folder / "model_index.json", model.index)
     return folder

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.simgpu.support import PACING, small_model, start, steady_waits
-from tests.support import QWEN, assert_all_match, assert_matches, picture
+from tests.support import QWEN, assert_all_match, assert_close, assert_matches, checkpoint, flux, picture
 from tests.support.checkpoints import example_call
+from tests.support.loras import lora_oracle, make_lora
 
 full = pytest.mark.full
 EDIT = {"image": picture(1), "max_sequence_length": 32}
@@ -29,6 +30,23 @@ def test_a_native_family(family, arguments, tmp_path_factory):
         assert steady_waits(client) == PACING
         brief = call | {"num_inference_steps": 2}
         assert_all_match(client, model, [brief | {"seed": 1}, brief | {"seed": 2, "prompt": "rain", "width": 32}])
+
+
+@pytest.mark.parametrize(
+    "family", [flux.DEV, pytest.param(flux.KONTEXT, marks=full), pytest.param(flux.FILL, marks=full)]
+)
+def test_every_task_of_flux1(family, tmp_path):
+    with start(checkpoint(family), attention_backend="cudnn") as client:
+        for call in flux.mix(family)[:-1]:
+            flux.assert_batch_matches(client, family, [call | {"num_inference_steps": 6}])
+            assert steady_waits(client) == PACING
+        flux.assert_batch_matches(client, family, flux.mix(family))
+
+        call = flux.mix(family)[0]
+        lora = make_lora(checkpoint(family), tmp_path / "lora.safetensors")
+        client.sleep()
+        client.wake_up()
+        assert_close(client.generate(**call, lora=lora).images, lora_oracle(checkpoint(family), lora, **call))
 
 
 @full

@@ -53,7 +53,8 @@ def adapted(checkpoint_path, lora):
     names = [f"adapter{number}" for number in range(len(entries))]
     for name, (path, _) in zip(names, entries, strict=True):
         pipeline.load_lora_weights(str(Path(path).parent), weight_name=Path(path).name, adapter_name=name)
-    pipeline.set_adapters(names, [scale for _, scale in entries])
+    if entries:
+        pipeline.set_adapters(names, [scale for _, scale in entries])
     return pipeline
 
 

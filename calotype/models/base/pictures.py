@@ -56,7 +56,10 @@ class InputPictures:
                 left = (source.width - width) // 2
                 top = (source.height - height) // 2
                 source = source.crop((left, top, left + width, top + height))
-            return self._preprocess(self._processor, source, picture)
+            pixels = self._preprocess(self._processor, source, picture)
+        if pixels.shape[1] not in (len(self._mode or "RGB"), self._processor.config.vae_latent_channels):
+            raise InvalidRequestError(f"{picture.argument} has {pixels.shape[1]} channels, which the VAE cannot read")
+        return pixels
 
     def mask(self, picture: Picture) -> Tensor:
         """[1, 1, height, width] at the size of `picture`. It is 1 where that is to be repainted, and otherwise 0."""

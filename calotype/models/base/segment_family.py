@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -59,16 +58,14 @@ class SegmentFamily(NativeFamily):
             self.transformers[name] = build(weights, config)
         return config
 
-    # What a family supplies.
+    # What a family supplies or refines.
 
-    @abstractmethod
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """[tokens, width]. `pictures` are those of the row, resized, if the prompt sees them.
 
         A result that is shorter than `prompt.length` is padded with zeros.
         """
-
-    # What it may refine.
+        raise NotImplementedError(f"{type(self).__name__} has no text encoder")
 
     def encode_pooled(self, prompt: Prompt) -> Tensor:
         """A branch's `pooled` prompt as [width]."""
@@ -111,7 +108,8 @@ class SegmentFamily(NativeFamily):
         A family may add "condition", [outputs, tokens, width], whose features join the target's at every step.
         """
         drawn = {}
-        if repaint := state.first_branch.target.repaint:
+        repaint = state.first_branch.target.repaint
+        if repaint is not None and (repaint.masked or not repaint.has_latents):  # otherwise nothing reads the picture
             drawn = encode_repaint(self, state, repaint, pictures)
         drawn["latents"] = self.initial_latents(state, inputs)
         return drawn

@@ -1,0 +1,442 @@
+"""Native FLUX.1 against its six stock pipelines, and against what the adapter accepted for them in release 0.1.0."""
+
+import contextlib
+import inspect
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import calotype
+from calotype.config import DiffusionConfig
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.models.registry import choose_planner
+from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, media, oracle, picture, steering
+from tests.support.checkpoints import update_json
+from tests.support.flux import (
+    DEV,
+    EDIT,
+    EDIT_MASKED,
+    FILL,
+    FILL_IN,
+    IMAGE_TO_IMAGE,
+    INPAINT,
+    KONTEXT,
+    TASKS,
+    TEXT,
+    assert_batch_matches,
+    expected,
+    mask,
+    mix,
+    pipeline_for,
+)
+from tests.support.loras import adapted, lora_tensors, make_lora
+
+full = pytest.mark.full
+FAMILIES = (DEV, KONTEXT, FILL)
+
+
+@pytest.fixture(scope="module")
+def engines():
+    """Starts the engine of a checkpoint when it is first asked for."""
+    started = {}
+    with contextlib.ExitStack() as stack:
+
+        def engine(family):
+            if family not in started:
+                started[family] = stack.enter_context(steering.start(checkpoint(family)))
+            return started[family]
+
+        yield engine
+
+
+@pytest.fixture
+def dev(engines):
+    return engines(DEV)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def as_tensor(image):
+    return torch.from_numpy(np.array(image)).float().div(255).reshape(1, image.height, image.width, -1).movedim(3, 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_task_alone_and_in_one_batch(engines, family):
+    client = engines(family)
+    assert client.stats()["attention_backend"] == "torch", "it runs through the adapter"
+    calls = mix(family)
+    for call in calls:
+        assert_batch_matches(client, family, [call])
+
+    with steering.hold("step", prompt="doorstop") as gate:
+        doorstop = client.submit(**calls[0] | {"prompt": "doorstop"})
+        gate.wait()
+        jobs = [client.submit(**call) for call in calls]
+        steering.abort(client, doorstop)
+    for job, call in zip(jobs, calls, strict=True):
+        assert_close(media(job.result(PATIENCE)), expected(family, call))
+    assert max(map(len, steering.batches())) > 1
+    assert_idle(client)
+
+
+def test_two_prompts_at_the_same_timestep_keep_their_own_modulation(dev):
+    """T5 reads the same text for both, so only the pooled vector tells them apart."""
+    calls = [TEXT | {"prompt": prompt, "prompt_2": "the same"} for prompt in ("a fox", "thunder over a lake")]
+    assert np.abs(expected(DEV, calls[0]) - expected(DEV, calls[1])).max() > 0.02
+    jobs = steering.submit_together(dev, calls)
+    for job, call in zip(jobs, calls, strict=True):
+        assert_close(media(job.result(PATIENCE)), expected(DEV, call))
+    assert [sorted(batch) for batch in steering.batches() if "a fox" in batch] == [["a fox", "thunder over a lake"]] * 3
+
+
+# Every parameter of the six pipelines is in one of these three tables.
+
+SET_BY_THE_ENGINE = {"self", "generator", "return_dict", "callback_on_step_end", "callback_on_step_end_tensor_inputs"}
+NEVER_WORKED = {
+    "ip_adapter_image": picture(0),
+    "ip_adapter_image_embeds": [noise(1, 1, 32)],
+    "negative_ip_adapter_image": picture(0),
+    "negative_ip_adapter_image_embeds": [noise(1, 1, 32)],
+}
+GUIDED = {"true_cfg_scale": 2.5, "negative_prompt": "blur"}
+EMBEDDED = {"prompt": None, "prompt_embeds": noise(1, 7, 32), "pooled_prompt_embeds": noise(1, 32)}
+NEGATIVE_EMBEDDED = {
+    "true_cfg_scale": 2.5,
+    "negative_prompt_embeds": noise(1, 16, 32, seed=1),
+    "negative_pooled_prompt_embeds": noise(1, 32, seed=1),
+}
+EXAMPLES = {
+    "prompt": {"prompt": ""},
+    "prompt_2": {"prompt_2": "a wolf in the rain, and far more words than T5 is allowed to read"},
+    "negative_prompt": GUIDED | {"negative_prompt": ""},
+    "negative_prompt_2": GUIDED | {"negative_prompt_2": "noise"},
+    "true_cfg_scale": GUIDED,
+    "prompt_embeds": EMBEDDED,
+    "pooled_prompt_embeds": EMBEDDED | {"pooled_prompt_embeds": noise(1, 32, seed=2)},
+    "negative_prompt_embeds": NEGATIVE_EMBEDDED,
+    "negative_pooled_prompt_embeds": NEGATIVE_EMBEDDED | {"negative_pooled_prompt_embeds": noise(1, 32, seed=2)},
+    "max_sequence_length": {"max_sequence_length": 40},
+    "height": {"height": 32},
+    "width": {"width": 128},
+    "num_inference_steps": {"num_inference_steps": 2},
+    "sigmas": {"sigmas": [1.0, 0.9, 0.5, 0.1]},
+    "guidance_scale": {"guidance_scale": 0},
+    "num_images_per_prompt": {"num_images_per_prompt": 2},
+    "latents": {"latents": noise(1, 16, 64)},
+    "output_type": {"output_type": "pt"},
+    "joint_attention_kwargs": {"joint_attention_kwargs": {"scale": 0.5}},
+    "image": {"image": as_tensor(picture(7))},
+    "mask_image": {"mask_image": as_tensor(mask().rotate(90))},
+    "masked_image_latents": {"masked_image_latents": noise(1, 16, 8, 8)},
+    "strength": {"strength": 0.7, "num_inference_steps": 7},
+    "padding_mask_crop": {"padding_mask_crop": 3, "output_type": "pil"},
+    "image_reference": {"image_reference": picture(8, 32, 48)},
+    "max_area": {"max_area": 96 * 96},
+    "_auto_resize": {"_auto_resize": False, "image": picture(2, 70, 40)},
+}
+
+
+def example(pipeline, parameter):
+    """A call of `pipeline` that uses `parameter`, and whether the adapter could run it."""
+    _, call = TASKS[pipeline]
+    if parameter in NEVER_WORKED:
+        return call | {parameter: NEVER_WORKED[parameter]}, False
+    changes = EXAMPLES[parameter]
+    if parameter == "latents" and "Inpaint" in pipeline:
+        changes = {"latents": noise(1, 16, 8, 8)}
+    return call | changes, (pipeline, parameter) != ("FluxFillPipeline", "masked_image_latents")
+
+
+def parameters_of(pipeline):
+    return sorted(inspect.signature(getattr(diffusers, pipeline).__call__).parameters.keys() - SET_BY_THE_ENGINE)
+
+
+def assert_same_picture(result, family, call):
+    if call["output_type"] != "pil":
+        assert_close(media(result), expected(family, call))
+        return
+    arguments = {name: value for name, value in call.items() if name != "seed"}
+    pipeline = pipeline_for(adapted(checkpoint(family), []), call)
+    (reference,) = pipeline(**arguments, generator=torch.Generator().manual_seed(call["seed"])).images
+    assert result.images[0].size == reference.size
+    assert np.abs(np.asarray(result.images[0], int) - np.asarray(reference)).max() <= 1
+
+
+@pytest.mark.parametrize("pipeline", TASKS)
+def test_every_parameter_of_the_stock_pipeline(engines, pipeline):
+    family, usual = TASKS[pipeline]
+    client = engines(family)
+    for parameter in parameters_of(pipeline):
+        call, worked = example(pipeline, parameter)
+        if worked:
+            assert_same_picture(client.generate(**call), family, call)
+        else:
+            with pytest.raises(calotype.InvalidRequestError, match=parameter):
+                client.generate(**call)
+    unset = dict.fromkeys(parameters_of(pipeline))
+    assert_same_picture(client.generate(**unset | usual), family, usual)
+
+
+@full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_adapter_runs_no_call_that_is_refused(family):
+    with calotype.Client(checkpoint(family), device="cpu", family="diffusers") as adapter:
+        for pipeline in (name for name, (own, _) in TASKS.items() if own == family):
+            for call, worked in (example(pipeline, parameter) for parameter in parameters_of(pipeline)):
+                if family == FILL:  # the adapter takes only tensors for it
+                    call |= {name: as_tensor(FILL_IN[name]) for name in ("image", "mask_image")}
+                if not worked:
+                    with pytest.raises(calotype.CalotypeError):
+                        adapter.generate(**call)
+
+
+@pytest.mark.parametrize(
+    ("family", "call"),
+    [
+        pytest.param(DEV, IMAGE_TO_IMAGE | {"image": noise(1, 16, 8, 8)}, id="latents as the picture"),
+        pytest.param(DEV, INPAINT | {"image": [picture(1)], "mask_image": [mask()]}, id="lists of one"),
+        pytest.param(DEV, INPAINT | {"mask_image": as_tensor(mask())[0, 0]}, id="a mask with two axes"),
+        pytest.param(DEV, INPAINT | {"strength": 1, "output_type": "latent"}, id="latents as the result"),
+        pytest.param(DEV, TEXT | {"sigmas": [1.02, 0.5]}, id="a sigma above 1"),
+        pytest.param(DEV, TEXT | {"pooled_prompt_embeds": noise(1, 32)}, id="a pooled vector alone"),
+        pytest.param(KONTEXT, EDIT | {"image": None}, id="no reference"),
+        pytest.param(KONTEXT, EDIT | {"image": noise(1, 16, 4, 6)}, id="latents as the reference"),
+        pytest.param(KONTEXT, EDIT | {"_auto_resize": True}, id="a training size", marks=full),
+        pytest.param(KONTEXT, EDIT_MASKED | {"num_images_per_prompt": 2, "strength": 0.7}, id="kontext strength"),
+    ],
+)
+def test_other_forms_of_a_call(engines, family, call):
+    assert_batch_matches(engines(family), family, [call])
+
+
+def test_transparency_is_dropped_as_the_adapter_drops_it(dev):
+    call = INPAINT | {"image": picture(1, 80, 50, "RGBA"), "mask_image": mask().convert("LA")}
+    opaque = {name: call[name].convert("RGB") for name in ("image", "mask_image")}
+    assert_close(media(dev.generate(**call)), expected(DEV, call | opaque))
+
+
+def test_tiling_applies_to_the_encoder_too(dev):
+    call = IMAGE_TO_IMAGE | {"height": 96, "width": 128}
+    whole = media(dev.generate(**call))
+    pipeline = pipeline_for(adapted(checkpoint(DEV), []), call)
+    pipeline.vae.enable_tiling()
+    try:
+        tiled = oracle(pipeline, **call)
+    finally:
+        pipeline.vae.disable_tiling()
+    assert np.abs(tiled - whole).max() > 0.02
+    assert_close(media(dev.generate(**call, vae_tiling=True)), tiled)
+
+
+@pytest.mark.parametrize(
+    ("family", "call", "message"),
+    [
+        (DEV, TEXT | {"strength": 0.5}, "strength applies only when image is given"),
+        (DEV, TEXT | {"mask_image": mask()}, "mask_image applies only when image is given"),
+        (DEV, IMAGE_TO_IMAGE | {"padding_mask_crop": 2}, "only when mask_image is given"),
+        (DEV, IMAGE_TO_IMAGE | {"strength": 0}, "no denoising step is left"),
+        (DEV, IMAGE_TO_IMAGE | {"strength": 1.5}, "strength must be a number from 0 to 1"),
+        (DEV, IMAGE_TO_IMAGE | {"image": [picture(0), picture(1)]}, "image must be one picture"),
+        (DEV, IMAGE_TO_IMAGE | {"image": noise(1, 5, 64, 64)}, "image has 5 channels"),
+        (DEV, IMAGE_TO_IMAGE | {"image": noise(1, 16, 4, 4)}, "latents of another size"),
+        (DEV, INPAINT | {"padding_mask_crop": 2}, "output_type='pil'"),
+        (DEV, INPAINT | {"padding_mask_crop": 2, "output_type": "pil", "mask_image": mask()}, "the size of image"),
+        (DEV, INPAINT | EXAMPLES["padding_mask_crop"] | {"mask_image": Image.new("L", (80, 50))}, "cannot use"),
+        (DEV, TEXT | {"prompt": None, "prompt_embeds": noise(1, 7, 32)}, "only when pooled_prompt_embeds"),
+        (DEV, TEXT | EMBEDDED | {"prompt_2": "both"}, "either prompt_2 or prompt_embeds"),
+        (DEV, TEXT | {"max_sequence_length": 513}, "from 1 to 512"),
+        (DEV, TEXT | {"joint_attention_kwargs": {"scale": "big"}}, "the scale in joint_attention_kwargs"),
+        (KONTEXT, EDIT | {"image": picture(0, 8, 64)}, "at least 16"),
+        (KONTEXT, EDIT | {"max_area": 2**30}, "max_pixels"),
+        (KONTEXT, EDIT | {"image_reference": picture(0)}, "only when mask_image is given"),
+        (FILL, TEXT | {"image": picture(0)}, "needs image and mask_image"),
+        (FILL, FILL_IN | {"negative_prompt": "blur"}, "unknown argument 'negative_prompt'"),
+    ],
+)
+def test_bad_arguments(engines, family, call, message):
+    with pytest.raises(calotype.InvalidRequestError, match=message):
+        engines(family).generate(**call)
+
+
+def test_progress_and_previews_count_only_the_steps_that_run(dev):
+    job = dev.submit(**IMAGE_TO_IMAGE | {"num_inference_steps": 7, "strength": 0.7}, preview_every=2)
+    events = [(event.step, event.total_steps, event.preview is not None) for event in job]
+    assert events == [(1, 5, False), (2, 5, True), (3, 5, False), (4, 5, True), (5, 5, False)]
+    assert job.result().settings["strength"] == 0.7
+
+
+def test_fast_quality_skips_blocks_and_leaves_its_neighbour_exact(dev):
+    """Random weights change much with time, so the second sigma is close enough to the first to be skipped."""
+    call = INPAINT | {"sigmas": [1.0, 0.997, 0.5, 0.2], "strength": 1}
+    fast, exact = steering.submit_together(dev, [call | {"quality": "fast"}, call])
+    assert_close(media(exact.result(PATIENCE)), expected(DEV, call))
+    assert 1e-5 < np.abs(media(fast.result(PATIENCE)) - expected(DEV, call)).mean() < 0.01
+
+
+# LoRAs, as the pipelines' own loader reads them.
+
+
+def factors(names, inputs, outputs, down=".lora_A.weight", up=".lora_B.weight"):
+    tensors = {}
+    for seed, name in enumerate(names):
+        tensors[name + down] = noise(4, inputs, seed=seed) / inputs**0.5
+        tensors[name + up] = noise(outputs, 4, seed=100 + seed) / 2
+    return tensors
+
+
+def clip_lora():
+    return factors(
+        [f"text_encoder.text_model.encoder.layers.{n}.self_attn.{p}_proj" for n in (0, 2) for p in "qv"], 32, 32
+    )
+
+
+def kohya_lora():
+    clip_layers = ("self_attn_v_proj", "self_attn_out_proj")
+    ends = {"down": ".lora_down.weight", "up": ".lora_up.weight"}
+    tensors = factors(
+        ["lora_unet_double_blocks_0_img_attn_proj", "lora_unet_double_blocks_1_txt_attn_proj"], 64, 64, **ends
+    )
+    tensors |= factors([f"lora_te1_text_model_encoder_layers_1_{name}" for name in clip_layers], 32, 32, **ends)
+    return tensors | {key.replace(ends["down"], ".alpha"): torch.tensor(6.0) for key in tensors if "down" in key}
+
+
+def attention_lora():
+    return lora_tensors(checkpoint(DEV), layers=r"attn\.to_(q|v|out)|proj_mlp|blocks.*proj_out")
+
+
+def beside_each_layer(suffix, make):
+    tensors = attention_lora()
+    return tensors | {key.replace(".lora_B.weight", suffix): make(up) for key, up in tensors.items() if "lora_B" in key}
+
+
+LORAS = {
+    "every layer": lambda: lora_tensors(checkpoint(DEV)),
+    "CLIP alone": clip_lora,
+    "kohya with CLIP": kohya_lora,
+    "alphas": lambda: beside_each_layer(".alpha", lambda up: torch.tensor(12.0)),
+    "DoRA": lambda: beside_each_layer(".lora_magnitude_vector", lambda up: 1 + noise(len(up)) / 4),
+    "dora_scale, which is left out": lambda: beside_each_layer(".dora_scale", lambda up: noise(len(up))),
+    "T5, which is left out": lambda: attention_lora() | factors(["text_encoder_2.encoder.block.0.layer.0.q"], 32, 32),
+    "head norms": lambda: attention_lora() | {"transformer.transformer_blocks.0.attn.norm_q.weight": 3 * noise(16)},
+}
+
+
+def assert_adapts(client, family, call, lora):
+    reference = oracle(pipeline_for(adapted(checkpoint(family), lora), call), **call)
+    assert np.abs(reference - expected(family, call)).max() > 0.02, "diffusers ignored the LoRA"
+    assert_close(media(client.generate(**call, lora=lora)), reference)
+
+
+def write(folder, tensors):
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "lora.safetensors")
+    return str(folder / "lora.safetensors")
+
+
+@pytest.mark.parametrize("kind", LORAS)
+def test_a_lora_applies_to_its_request_alone(dev, kind, tmp_path):
+    assert_batch_matches(dev, DEV, [TEXT])
+    assert_adapts(dev, DEV, TEXT, (write(tmp_path, LORAS[kind]()), 0.8))
+    assert_batch_matches(dev, DEV, [TEXT])
+
+
+def test_the_scale_of_joint_attention_kwargs_multiplies_every_lora(dev, tmp_path):
+    loras = [(write(tmp_path, clip_lora()), 2.0), make_lora(checkpoint(DEV), tmp_path / "other.safetensors")]
+    assert_adapts(dev, DEV, INPAINT | {"joint_attention_kwargs": {"scale": 0.4}}, loras)
+
+
+def test_fill_takes_a_lora_of_dev_whose_input_layer_is_narrower(engines, tmp_path):
+    assert_adapts(engines(FILL), FILL, FILL_IN, write(tmp_path, lora_tensors(checkpoint(DEV))))
+
+
+def test_a_lora_for_another_model_is_refused(dev, tmp_path):
+    with pytest.raises(calotype.InvalidRequestError, match="matches no layer"):
+        dev.generate(**TEXT, lora=write(tmp_path, factors(["transformer.blocks.0.attn1.to_q"], 64, 64)))
+
+
+# Other checkpoints, options and layouts.
+
+
+def test_schnell_with_a_clip_tokenizer_as_it_is_published(tmp_path, capfd):
+    model = shutil.copytree(checkpoint("flux1-schnell"), tmp_path / "schnell")
+    pipeline = adapted(checkpoint("flux1-schnell"), [])
+    pipeline.tokenizer.backend_tokenizer.model.save(str(model / "tokenizer"))
+    (model / "tokenizer" / "tokenizer.json").unlink()
+    with calotype.Client(model, device="cpu", step_execution=False) as client:
+        assert_batch_matches(client, "flux1-schnell", [TEXT | {"guidance_scale": 0}, IMAGE_TO_IMAGE, INPAINT])
+        assert "no effect" not in capfd.readouterr().err
+        client.generate(**TEXT, guidance_scale=4, lora=write(tmp_path, LORAS["T5, which is left out"]()))
+    log = capfd.readouterr().err
+    assert "guidance_scale has no effect" in log
+    assert "is left out: text_encoder_2.encoder.block.0.layer.0.q" in log
+
+
+def quantise(folder):
+    path = folder / "transformer" / "diffusion_pytorch_model.safetensors"
+    save_file({name: tensor.to(torch.float8_e4m3fn) for name, tensor in load_file(path).items()}, path)
+
+
+LEFT_TO_THE_ADAPTER = {
+    "scheduler is not the usual": lambda folder: update_json(
+        folder / "model_index.json", scheduler=["diffusers", "FlowMatchHeunDiscreteScheduler"]
+    ),
+    "text_encoder_2 is not the usual": lambda folder: update_json(
+        folder / "model_index.json", text_encoder_2=[None, None]
+    ),
+    "transformer is not the usual": lambda folder: update_json(
+        folder / "model_index.json", transformer=["own_code", "FluxTransformer2DModel"]
+    ),
+    "stochastic": lambda folder: update_json(folder / "scheduler" / "scheduler_config.json", stochastic_sampling=True),
+    "quantised": quantise,
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_TO_THE_ADAPTER)
+def test_a_checkpoint_that_only_the_adapter_serves_stays_with_it(reason, tmp_path, caplog):
+    model = shutil.copytree(checkpoint(DEV), tmp_path / "model")
+    assert choose_planner(Checkpoint(model), DiffusionConfig(str(model))).__name__ == "FluxPlanner"
+    LEFT_TO_THE_ADAPTER[reason](model)
+    with caplog.at_level("INFO", "calotype"):
+        assert choose_planner(Checkpoint(model), DiffusionConfig(str(model))).__name__ == "AdapterPlanner"
+    assert reason in caplog.text
+
+
+@full
+def test_the_adapters_own_options_still_select_it():
+    with calotype.Client(checkpoint(DEV), device="cpu", request_batching=True, request_batch_max_wait_ms=50) as client:
+        assert client.stats()["attention_backend"] == "diffusers"
+        assert_batch_matches(client, DEV, [TEXT, TEXT | {"prompt": "rain", "seed": 1}, INPAINT])
+
+
+LAYOUTS = {
+    "tensor 2": {"tensor_parallel_size": 2},
+    "sequence 2": {"sequence_parallel_size": 2},
+    "guidance 2": {"cfg_parallel_size": 2},
+    "data 2": {"data_parallel_size": 2},
+    "tensor 2 x sequence 2": {"tensor_parallel_size": 2, "sequence_parallel_size": 2},
+    "triton": {"attention_backend": "triton"},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param(family, layout, marks=() if (family, layout) == (DEV, "tensor 2") else full)
+        for family in FAMILIES
+        for layout in LAYOUTS
+        if family == DEV or "x" not in layout
+    ],
+)
+def test_every_task_under_each_layout(family, layout, tmp_path):
+    with calotype.Client(checkpoint(family), device="cpu", **LAYOUTS[layout]) as client:
+        assert_batch_matches(client, family, mix(family))
+        if family == DEV:
+            assert_adapts(client, DEV, TEXT, write(tmp_path, LORAS["DoRA"]()))
+            (tmp_path / "clip").mkdir()
+            assert_adapts(client, DEV, TEXT, write(tmp_path / "clip", clip_lora()))
