@@ -12,7 +12,7 @@ import calotype
 from tests.support import LONG, PATIENCE, eventually, shared_memory_of, steering
 
 full = pytest.mark.full
-STAGE_OF = {"spawning": None, "loading": "load", "generating": "step"}
+HANG_AT = {"loading": {"stage": "load"}, "generating": {"stage": "step", "prompt": "endless"}}
 CALLER = """
 import signal, sys, numpy, calotype
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,17 +27,22 @@ sys.stdin.read()
 
 @pytest.fixture
 def start(qwen, private_tmp):
-    """Run a program with a client until `moment`, where its worker hangs, deaf to SIGTERM. Gives the three pids."""
+    """Run a program with a client until `moment`, where its worker hangs, deaf to SIGTERM. Gives the pids."""
     callers = []
 
     def start(moment):
         steering.arm("load", "ignore SIGTERM")
-        order = steering.arm(STAGE_OF[moment], "hang", prompt="endless" if moment == "generating" else None)
+        order = None
+        if moment in HANG_AT:
+            order = steering.arm(action="hang", **HANG_AT[moment])
         script = CALLER.format(model=str(qwen), options=steering.options(), call=LONG)
         caller = subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         callers.append(caller)
         engine = eventually(psutil.Process(caller.pid).children, PATIENCE)[0].pid
-        return caller, {"client": caller.pid, "engine": engine, "worker": moment != "spawning" and order.wait()}
+        pids = {"client": caller.pid, "engine": engine}
+        if order is not None:
+            pids["worker"] = order.wait()
+        return caller, pids
 
     yield start
     for caller in callers:

@@ -1,4 +1,8 @@
-"""Checkpoints, the diffusers oracle and small helpers that all tests share."""
+"""What all tests share: here the diffusers oracle and small helpers, and beside it these modules.
+
+`checkpoints` and `loras` build files with random weights, `steering` logs, holds and fails the workers' stages through
+`runner`, and `video` has the calls of the video families.
+"""
 
 import atexit
 import functools
