@@ -63,10 +63,12 @@ class DiffusionPagedAttentionAdapter:
     def prepare_batch(self, rows: Sequence[DiffusionPagedAttentionRow]) -> PreparedDiffusionPagedAttentionBatch:
         """Build what a forward over `rows` needs. The batch before it becomes stale, unless this call fails."""
         self._refuse_during_forward("prepare a batch")
-        rows, tables = tuple(rows), self.block_tables
+        rows = tuple(rows)
+        tables = self.block_tables
         if not 0 < len(rows) <= tables.max_num_rows:
             raise ValueError(f"a batch needs 1 to {tables.max_num_rows} rows, not {len(rows)}")
-        num_tokens, max_tokens = sum(row.query_len for row in rows), tables.max_num_rows * tables.max_model_len
+        num_tokens = sum(row.query_len for row in rows)
+        max_tokens = tables.max_num_rows * tables.max_model_len
         if num_tokens > max_tokens:
             raise ValueError(f"a batch holds at most {max_tokens} tokens, not {num_tokens}")
         bindings = [self._bind(row.identity) for row in rows]
@@ -108,7 +110,9 @@ class DiffusionPagedAttentionAdapter:
     ) -> Tensor:
         """Store what outlives this forward, then attend over stored and fresh keys. The result is shaped as `query`."""
         context = self.prepare_layer_context(layer_name, query, key, value, omni_attn_metadata=omni_attn_metadata)
-        layer, key, value = context.layer, context.key_write, context.value_write
+        layer = context.layer
+        key = context.key_write
+        value = context.value_write
         cache = layer.bound_cache()
         writes = self._active_batch().writes_by_layer[layer_name]
         if writes is not None and key is not None and value is not None:
@@ -118,7 +122,8 @@ class DiffusionPagedAttentionAdapter:
 
     def store(self, layer_name: str, key: Tensor, value: Tensor) -> None:
         """Store without attending, as context rows need."""
-        batch, layer = self._active_batch(), self.layers[layer_name]
+        batch = self._active_batch()
+        layer = self.layers[layer_name]
         token_shape, _ = _split_shape(key, layer.num_kv_heads, layer.head_size)
         real = self._locate_tokens(batch, token_shape)
         key = self._pack("key", key, layer, layer.num_kv_heads, token_shape, real)
@@ -137,7 +142,8 @@ class DiffusionPagedAttentionAdapter:
         omni_attn_metadata: FullAttentionSpans | None = None,
     ) -> DiffusionPagedAttentionContext:
         """Check and pack one layer's inputs. Nothing is stored or computed."""
-        batch, layer = self._active_batch(), self.layers[layer_name]
+        batch = self._active_batch()
+        layer = self.layers[layer_name]
         metadata = batch.attn_metadata[layer_name]
         if metadata.fault:
             raise ValueError(f"{layer_name}: {metadata.fault}")
@@ -186,7 +192,8 @@ class DiffusionPagedAttentionAdapter:
             return self._plan
         if self._active_spans is not None:
             raise ValueError("every layer of a forward must bring the same full_attn_spans")
-        self._plan, self._active_spans = plan_piecewise(batch.rows, spans), spans
+        self._plan = plan_piecewise(batch.rows, spans)
+        self._active_spans = spans
         self._piecewise_metadata.clear()
         return self._plan
 

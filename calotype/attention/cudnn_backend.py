@@ -102,7 +102,8 @@ class CudnnAttention:
     def _plan(self, metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor) -> _Plan:
         batches, rest = _sort_segments(metadata)
         limits = fresh_key_limits(metadata)
-        complete, continued = [], []
+        complete = []
+        continued = []
         for batch in batches:
             kernel = sdpa.kernel_for(batch.view(query), batch.view(key), batch.view(value))
             if kernel is None:

@@ -28,7 +28,8 @@ def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor 
     """Layer norm without weights, times (1 + scale), plus shift."""
     if not torch.compiler.is_compiling() and _kernels is not None:
         return _kernels.norm_modulate(x, scale, shift, index, eps)
-    dtype, width = torch.promote_types(x.dtype, scale.dtype), x.shape[-1]
+    dtype = torch.promote_types(x.dtype, scale.dtype)
+    width = x.shape[-1]
     gain = scale.to(dtype) + 1
     shift = None if shift is None else shift.to(dtype)
     zeros = gain.new_zeros(width)  # torch's CPU layer norm is vectorised only with both a weight and a bias

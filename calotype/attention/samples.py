@@ -70,7 +70,8 @@ class AttentionSample:
 
     def prepare(self, backend: AttentionBackend) -> Callable[[], Tensor]:
         """Have `backend` store the prefix. Returns a call that attends."""
-        shape, device = self._shape, self._device
+        shape = self._shape
+        device = self._device
         impl = backend.create_impl(shape.head_size**-0.5)
         size = (len(self._blocks), shape.page_size, 2, shape.heads, shape.head_size)
         cache = torch.full(size, torch.nan, dtype=shape.dtype, device=device)
@@ -86,7 +87,8 @@ class AttentionSample:
 
 def run_chains(shape: AttentionShape, device: torch.device) -> Tensor:
     """The results of every chain of `ops`, side by side, with one slot and with several."""
-    tokens, slots = 37, 3
+    tokens = 37
+    slots = 3
     width = shape.heads * shape.head_size
     noise = _noise(device, shape.dtype, tokens, 5 * width)
     x, update, *modulation = noise.chunk(5, dim=1)

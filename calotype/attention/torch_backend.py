@@ -111,11 +111,13 @@ def _keys_and_values(key: Tensor | None, value: Tensor | None, cache: Tensor, ru
 
 
 def _split_into_runs(metadata: AttentionMetadata) -> Iterator[tuple[list[RowKeys], tuple[QuerySegment, ...]]]:
-    run, shape = [metadata.rows[0]], metadata.segments[0]
+    run = [metadata.rows[0]]
+    shape = metadata.segments[0]
     for row, segments in zip(metadata.rows[1:], metadata.segments[1:], strict=True):
         if segments != shape or not _can_join(run, row):
             yield run, shape
-            run, shape = [], segments
+            run = []
+            shape = segments
         run.append(row)
     yield run, shape
 
@@ -132,7 +134,8 @@ def _can_join(run: Sequence[RowKeys], row: RowKeys) -> bool:
 
 
 def _plan_run(rows: Sequence[RowKeys], segments: Sequence[QuerySegment], cache: Tensor, cross: bool) -> _Run:
-    first, zeros = rows[0], rows[0].num_zero_keys
+    first = rows[0]
+    zeros = rows[0].num_zero_keys
     stored_ends = np.array([zeros + row.num_stored for row in rows])
     fresh_start = int(stored_ends.max())
     width = fresh_start + (0 if cross else first.query_len)
@@ -152,7 +155,8 @@ def _plan_run(rows: Sequence[RowKeys], segments: Sequence[QuerySegment], cache: 
 
 def _plan_call(segment: QuerySegment, stored_ends: np.ndarray, like: Tensor) -> _Call:
     fresh_start = int(stored_ends.max())
-    queries, num_keys = slice(segment.start, segment.end), fresh_start + segment.num_fresh_keys
+    queries = slice(segment.start, segment.end)
+    num_keys = fresh_start + segment.num_fresh_keys
     if segment.causal and fresh_start + segment.start == 0:
         return _Call(queries, num_keys, None, is_causal=True)
     bias = None

@@ -136,7 +136,8 @@ class TritonAttention:
         _, page, _, kv_heads, _ = cache.shape
         key_tiles = value_tiles = cache_tiles = None
         if self._tma:
-            key_tiles, value_tiles = _describe_tiles(key, tiles), _describe_tiles(value, tiles)
+            key_tiles = _describe_tiles(key, tiles)
+            value_tiles = _describe_tiles(value, tiles)
             if page % tiles.keys == 0:  # or a tile would span pages, which lie apart
                 cache_tiles = _describe_tiles(cache.flatten(0, 1).flatten(1, 2), tiles)
         continued: tuple[Tensor | int | None, ...] = (None, None, 0, 0, 0, 0, 0)

@@ -95,7 +95,9 @@ def paged_attention(
 
     head = tl.program_id(1).to(tl.int64)
     kv_head = head // (HEADS // KV_HEADS)
-    lanes, columns, dims = tl.arange(0, QUERIES), tl.arange(0, KEYS), tl.arange(0, PADDED_SIZE)[None, :]
+    lanes = tl.arange(0, QUERIES)
+    columns = tl.arange(0, KEYS)
+    dims = tl.arange(0, PADDED_SIZE)[None, :]
     query += (row_token + first_query) * query_stride + head * query_head_stride
     is_real_query = first_query + lanes <= last_query
     queries = _load(query + lanes[:, None] * query_stride + dims, is_real_query, HEAD_SIZE)
@@ -150,7 +152,8 @@ def paged_attention(
     end = tl.load(limits + last_query)
     key += kv_head * key_head_stride
     value += kv_head * value_head_stride
-    key_offsets, value_offsets = columns[:, None] * key_stride + dims, columns[:, None] * value_stride + dims
+    key_offsets = columns[:, None] * key_stride + dims
+    value_offsets = columns[:, None] * value_stride + dims
     for start in range(0, whole, KEYS):
         if key_tiles is not None:
             keys = _load_by_tma(key_tiles, row_token + start, kv_head * HEAD_SIZE)
@@ -179,7 +182,8 @@ def store_kv(
 ):  # fmt: skip
     """One program copies one head of up to TOKENS of the `count` listed tokens into their slots."""
     entries = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    head, dims = tl.program_id(1).to(tl.int64), tl.arange(0, PADDED_SIZE)[None, :]
+    head = tl.program_id(1).to(tl.int64)
+    dims = tl.arange(0, PADDED_SIZE)[None, :]
     mask = (entries < count) & (dims < HEAD_SIZE)
     sources = tl.load(tokens + entries, entries < count, other=0)
     slots = tl.load(slot_mapping + sources, entries < count, other=0)

@@ -90,7 +90,9 @@ def _norm_rope(
 
 
 def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
-    output, x, scale = x.new_empty(x.shape), with_dense_last_dim(x), with_dense_last_dim(scale)
+    output = x.new_empty(x.shape)
+    x = with_dense_last_dim(x)
+    scale = with_dense_last_dim(scale)
     shift = _dense_or_none(shift)
     slots = _index_and_stride(index, x.device)
     strides = (x.stride(0), scale.stride(0), 0 if shift is None else shift.stride(0))
@@ -108,13 +110,16 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None
 
 
 def swiglu(x: Tensor) -> Tensor:
-    output, x = x.new_empty(x.shape[0], x.shape[1] // 2), with_dense_last_dim(x)
+    output = x.new_empty(x.shape[0], x.shape[1] // 2)
+    x = with_dense_last_dim(x)
     _launch(_swiglu, output, x, x.shape[0], x.stride(0), whole_rows=False)
     return output
 
 
 def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
-    output, x, rope = x.new_empty(x.shape), with_dense_last_dim(x), with_dense_last_dim(rope.flatten(1))
+    output = x.new_empty(x.shape)
+    x = with_dense_last_dim(x)
+    rope = with_dense_last_dim(rope.flatten(1))
     tokens, heads, _ = x.shape
     sizes = (tokens * heads, x.stride(0), x.stride(1), rope.stride(0), heads)
     _launch(_norm_rope, output, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)

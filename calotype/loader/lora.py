@@ -22,22 +22,21 @@ _UNSUPPORTED_KEYS = {
     r"\.(lokr|hada)_": "LoKr or LoHa",
     r"^(text_encoder|lora_te|te\d?\.)": "text-encoder",
 }
-_DROPPED_BY_FLUX_CONVERTERS = r"dora_scale|position_embedding|text_projection|t5xxl|^lora_te[23]|\.diff(_b)?$"
 # Others, such as PiSSA, train beside altered base weights.
 _PLAIN_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
 _FACTOR_KEY = re.compile(r"(.+)\.(lora_A\.weight|lora_B\.weight|lora_B\.bias|lora_magnitude_vector)(\.weight)?")
-_HEAD_NORM_KEY = re.compile(r"transformer\..+\.norm(_added)?_[qk]\.weight")
+
+
+def refuse(complaint: str) -> NoReturn:
+    raise ValueError(complaint)
 
 
 class LoRATensors(NamedTuple):
     """`factors` go by "<component>.<layer>", and `replacements` by "<component>.<tensor>"."""
 
     factors: dict[str, Factors]
-    replacements: dict[str, Tensor]
-
-
-def refuse(complaint: str) -> NoReturn:
-    raise ValueError(complaint)
+    replacements: Mapping[str, Tensor] = {}
+    on_unmatched: Complain = refuse
 
 
 def read_factors(path: str, mixin: str) -> dict[str, Factors]:
@@ -45,9 +44,9 @@ def read_factors(path: str, mixin: str) -> dict[str, Factors]:
     from diffusers import loaders
     from diffusers.utils import convert_unet_state_dict_to_peft
 
-    tensors, metadata = _read(path)
+    tensors, metadata = read_file(path)
     for pattern, kind in _UNSUPPORTED_KEYS.items():
-        if key := _first_match(pattern, tensors):
+        if key := first_match(pattern, tensors):
             refuse(f"it holds {kind} weights, such as {key}; only plain LoRA of the transformer is supported")
 
     # diffusers knows each trainer's names, and folds their `alpha` tensors into the factors. A converter either takes
@@ -61,40 +60,22 @@ def read_factors(path: str, mixin: str) -> dict[str, Factors]:
         dropped += unconsumed
     if dropped:
         refuse(f"{min(dropped)} matches no layer of this model that a LoRA can adapt")
-    return _group(convert_unet_state_dict_to_peft(converted), metadata, {}, refuse)
+    return group_factors(convert_unet_state_dict_to_peft(converted), metadata, {}, refuse)
 
 
-def read_as_diffusers_does(path: str, mixin: str, complain: Complain) -> LoRATensors:
-    """Also the CLIP encoder's factors, DoRA in peft's form and head norms. What diffusers leaves out is named."""
-    from diffusers import loaders, utils
-
-    tensors, metadata = _read(path)
-    converted, alphas = getattr(loaders, mixin).lora_state_dict(dict(tensors), return_alphas=True)
-    if key := _first_match(_DROPPED_BY_FLUX_CONVERTERS, tensors):
-        complain(f"diffusers reads no tensors like {key}")
-
-    of_encoder = {key: converted.pop(key) for key in list(converted) if key.startswith("text_encoder.")}
-    if of_encoder:
-        of_encoder = utils.convert_state_dict_to_peft(utils.convert_state_dict_to_diffusers(of_encoder))
-    elif key := _first_match(r"^(text_encoder|lora_te)", tensors):
-        complain(f"diffusers reads none of its text-encoder weights, such as {key}")
-    replacements = {key: converted.pop(key) for key in list(converted) if _HEAD_NORM_KEY.fullmatch(key)}
-    converted = utils.convert_unet_state_dict_to_peft(converted) | of_encoder
-    return LoRATensors(_group(converted, metadata, alphas or {}, complain), replacements)
-
-
-def _read(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_file(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Its tensors, and the peft configuration in its metadata."""
     with safe_open(path, framework="pt") as file:
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         metadata = file.metadata() or {}
     return tensors, json.loads(metadata.get("lora_adapter_metadata") or "{}")
 
 
-def _first_match(pattern: str, tensors: Mapping[str, Tensor]) -> str | None:
+def first_match(pattern: str, tensors: Mapping[str, Tensor]) -> str | None:
     return next((key for key in tensors if re.search(pattern, key)), None)
 
 
-def _group(
+def group_factors(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], alphas: Mapping[str, Tensor], complain: Complain
 ) -> dict[str, Factors]:
     """Tensors with peft's keys, by layer."""

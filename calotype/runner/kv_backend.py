@@ -110,7 +110,8 @@ class DiffusionKVModelRunnerBackend:
         registered = sorted((role, sorted(names)) for role, names in self._names_by_role().items())
         if named != registered:
             raise ValueError(f"the cache groups must be the registered layers by role, {registered}, not {named}")
-        config, options = KVCacheConfig(kv_cache_config.num_blocks, groups), self.od_config
+        config = KVCacheConfig(kv_cache_config.num_blocks, groups)
+        options = self.od_config
         capacity = options.max_resident_requests * options.max_rows_per_request
         tables = BlockTables(capacity, options.max_model_len, block_size)
         adapter = DiffusionPagedAttentionAdapter(
@@ -122,7 +123,9 @@ class DiffusionKVModelRunnerBackend:
             device=self.device,
         )
         self._allocate_pool(config)
-        self.kv_cache_config, self.block_tables, self.paged_attention_adapter = config, tables, adapter
+        self.kv_cache_config = config
+        self.block_tables = tables
+        self.paged_attention_adapter = adapter
 
     def release_kv_cache(self) -> None:
         """Drop the pool for a sleep. `refresh_block_table_layout` brings back an empty one."""
@@ -130,7 +133,8 @@ class DiffusionKVModelRunnerBackend:
             raise RuntimeError(f"cannot release the K/V cache while {len(self._requests)} requests hold pages")
         if self.paged_attention_adapter is not None:
             self.paged_attention_adapter.invalidate_prepared_batches()
-        self.pool, self.kv_caches = None, []
+        self.pool = None
+        self.kv_caches = []
         for layer in self._layers.values():
             layer.kv_cache = None
 
@@ -154,7 +158,9 @@ class DiffusionKVModelRunnerBackend:
         adapter = self.get_paged_attention_adapter()
         if self.pool is None:
             raise RuntimeError("the K/V cache is released; wake it before installing rows")
-        tables, request_id, generation = adapter.block_tables, metadata.request_id, metadata.allocation_generation
+        tables = adapter.block_tables
+        request_id = metadata.request_id
+        generation = metadata.allocation_generation
         snapshot, rows = read_allocation(metadata, adapter.kv_cache_config, tables)
         if (installed := self._requests.get(request_id)) is not None:
             if generation < installed.generation:
@@ -239,8 +245,10 @@ class DiffusionKVModelRunnerBackend:
         views = {}
         for group in config.groups:
             for position, name in enumerate(group.layer_names):
-                heads, head_size = self._layers[name].num_kv_heads, self._layers[name].head_size
+                heads = self._layers[name].num_kv_heads
+                head_size = self._layers[name].head_size
                 views[name] = tokens[position, :, :, : 2 * heads * head_size].unflatten(2, (2, heads, head_size))
         for name, layer in self._layers.items():
             layer.kv_cache = views[name]
-        self.pool, self.kv_caches = pool, [views[name] for name in self._layers]
+        self.pool = pool
+        self.kv_caches = [views[name] for name in self._layers]

@@ -40,9 +40,12 @@ def read_allocation(
         _check_blocks(rows[-1], role, config, tables)
         return rows[-1].block_ids
 
-    sequences, contexts = [], []
+    sequences = []
+    contexts = []
     for sequence in metadata.sequences:
-        number, prefix_len, cached = sequence.sequence_id, sequence.prefix_len, sequence.cached_prefix_len
+        number = sequence.sequence_id
+        prefix_len = sequence.prefix_len
+        cached = sequence.cached_prefix_len
         require_int("sequence_id", number)
         require_int("prefix_len", prefix_len)
         require_int("target_len", sequence.target_len)
@@ -51,7 +54,9 @@ def read_allocation(
         blocks = add_row((request_id, number, None), SEQUENCE_ROLE, prefix_len, cached, sequence.block_ids)
         sequences.append((number, prefix_len, sequence.target_len, cached, blocks, tuple(sequence.context_ids)))
     for context in metadata.contexts:
-        name, role, length = context.context_id, context.cache_role, context.num_tokens
+        name = context.context_id
+        role = context.cache_role
+        length = context.num_tokens
         require_name("context_id", name)
         require_int("num_tokens", length)
         blocks = add_row((request_id, None, name), role, length, context.cached_prefix_len, context.block_ids)
@@ -64,7 +69,8 @@ def read_allocation(
 def _check_blocks(row: AllocatedRow, role: str, config: KVCacheConfig, tables: BlockTables) -> None:
     if len(row.block_ids) != len(config.groups):
         raise ValueError(f"{row.identity} has {len(row.block_ids)} block lists for {len(config.groups)} cache groups")
-    needed, most = pages_for(row.num_tokens, tables.block_size), pages_for(tables.max_model_len, tables.block_size)
+    needed = pages_for(row.num_tokens, tables.block_size)
+    most = pages_for(tables.max_model_len, tables.block_size)
     if needed > most:
         raise ValueError(f"{row.identity} needs {needed} blocks, but a row holds {most}")
     for group, blocks in zip(config.groups, row.block_ids, strict=True):

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import torch
 from cachetools import LRUCache
-from torch.nn import functional as F
 
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.lora_files import fingerprint
 from calotype.layers.linear import Linear, LinearPart, Weight
 from calotype.layers.lora import AppliedLoRAs, LoRA
-from calotype.loader.lora import Complain, LoRATensors, read_as_diffusers_does, read_factors, refuse
+from calotype.loader.lora import LoRATensors, refuse
 from calotype.models.base.family import NativeFamily
 from calotype.request import LoRAFile
 
@@ -61,33 +60,27 @@ class LoRACache:
             if self._is_leader:
                 logger.warning("part of the LoRA %r is left out: %s", file.path, complaint)
 
-        complain: Complain = refuse
-        if self._family.reads_loras_as_diffusers:
-            complain = warn
-            tensors = read_as_diffusers_does(file.path, self._family.lora_loader, complain)
-        else:
-            tensors = LoRATensors(read_factors(file.path, self._family.lora_loader), {})
+        tensors = self._family.read_lora(file.path, warn)
         # Pages are keyed by the fingerprint, so other weights must never run under it.
         if fingerprint(Path(file.path)) != file.fingerprint:
             refuse("the file changed after the request was accepted")
-        return self._fit(tensors, complain)
+        return self._fit(tensors)
 
-    def _fit(self, tensors: LoRATensors, complain: Complain) -> LoRA:
-        factors = {_canonical(name): own for name, own in tensors.factors.items()}
+    def _fit(self, tensors: LoRATensors) -> LoRA:
+        factors = tensors.factors
         places = [place for place in self._linear_layers() if place[0] in factors]
         weights = {name: weight for name, weight in self._other_weights() if name in tensors.replacements}
         in_file = factors.keys() | tensors.replacements.keys()
         if unknown := in_file - {name for name, *_ in places} - weights.keys():
-            complain(f"{min(unknown)} matches no layer of this model ({len(unknown)} such of {len(in_file)})")
+            tensors.on_unmatched(
+                f"{min(unknown)} matches no layer of this model ({len(unknown)} such of {len(in_file)})"
+            )
         if self._is_leader and not places:  # the others hold no encoder, which may be all that the file adapts
             refuse("it matches no layer of this model")
 
         lora = LoRA()
         for name, layer, part, offset in places:
-            own = factors[name]
-            if self._family.reads_loras_as_diffusers:  # it may be for a sibling model with fewer input channels
-                own = own._replace(down=F.pad(own.down, (0, max(0, part.inputs - own.down.shape[1]))))
-            lora.add(own, layer, part, offset)
+            lora.add(factors[name], layer, part, offset)
         for name, weight in weights.items():
             lora.replacements[weight] = tensors.replacements[name].view_as(weight.value).to(weight.value)
         return lora
@@ -99,7 +92,7 @@ class LoRACache:
                 if isinstance(layer, Linear):
                     offset = 0
                     for part in layer.parts:
-                        yield _canonical(f"{component}.{part.name}"), layer, part, offset
+                        yield f"{component}.{part.name}", layer, part, offset
                         offset += part.width
 
     def _other_weights(self) -> Iterator[tuple[str, Weight]]:
@@ -107,8 +100,3 @@ class LoRACache:
             for weight in model.modules():
                 if isinstance(weight, Weight):
                     yield f"{component}.{weight.name}", weight
-
-
-def _canonical(name: str) -> str:
-    """Files and releases of transformers differ in whether CLIP's layers lie inside a "text_model"."""
-    return name.replace("text_encoder.text_model.", "text_encoder.")

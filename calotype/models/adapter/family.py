@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from calotype.errors import GenerationError, InvalidRequestError, describe
 from calotype.loader.components import Loader
 from calotype.models.adapter import hints, opening
-from calotype.models.adapter.plan import OWN
+from calotype.models.adapter.plan import OWN, PipelineCall
 from calotype.models.adapter.progress import StepCounter
 from calotype.models.adapter.source import Signature
 from calotype.models.base.family import Decoded, WholeFamily, finite
@@ -62,14 +62,18 @@ class DiffusersAdapter(WholeFamily):
     ) -> list[Decoded]:
         """Each output gets a call of its own, unless batching was asked for: batches can change results."""
         first = states[0]
-        signature = self._report.tasks[first.plan.details["task"]]
+        signature = self._report.tasks[first.arguments(PipelineCall).task]
         calls: dict[Hashable, list[Row]] = {}
         for state, given in zip(states, inputs, strict=True):
             ready = {name: self._prepare_input(name, value, signature) for name, value in given.items()}
             for index, seed in enumerate(state.sampling.seeds):
                 own = {"latents": ready["latents"][index, None]} if "latents" in ready else {}
                 # A pipeline takes the latents of all its prompts or of none.
-                key = [tensor.shape for tensor in own.values()] if state.plan.details["may_batch"] else [len(calls)]
+                key = (
+                    [tensor.shape for tensor in own.values()]
+                    if state.arguments(PipelineCall).may_batch
+                    else [len(calls)]
+                )
                 calls.setdefault(tuple(key), []).append(Row(state, seed, ready | own))
 
         self._use_loras(first.loras)
@@ -93,18 +97,19 @@ class DiffusersAdapter(WholeFamily):
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 
     def _call(self, rows: list[Row], signature: Signature, counter: StepCounter) -> Any:
-        details, output_type = rows[0].state.plan.details, rows[0].state.sampling.output_type
-        pipeline = copy.copy(self._pipelines[details["task"]])  # so that a call that is cut short leaves nothing behind
+        call = rows[0].state.arguments(PipelineCall)
+        output_type = rows[0].state.sampling.output_type
+        pipeline = copy.copy(self._pipelines[call.task])  # so that a call that is cut short leaves nothing behind
         if "scheduler" in pipeline.components:
             pipeline.scheduler = copy.deepcopy(pipeline.scheduler)
         arguments = {
             name: tuple(value) if isinstance(value, list) and hints.is_tuple(signature.types[name]) else value
-            for name, value in copy.deepcopy(details["arguments"]).items()
+            for name, value in copy.deepcopy(call.arguments).items()
         }
-        arguments |= details["texts"] | rows[0].inputs
+        arguments |= call.texts | rows[0].inputs
         generators = [torch.Generator("cpu").manual_seed(row.seed) for row in rows]
         if len(rows) > 1:
-            arguments |= {name: [row.state.plan.details["texts"][name] for row in rows] for name in details["texts"]}
+            arguments |= {name: [row.state.arguments(PipelineCall).texts[name] for row in rows] for name in call.texts}
             arguments |= {name: torch.cat([row.inputs[name] for row in rows]) for name in rows[0].inputs}
         # Arrays show a NaN that 8-bit pictures would hide, but a crop can only be pasted back into a picture.
         pastes = arguments.get("padding_mask_crop") is not None
@@ -139,8 +144,10 @@ class DiffusersAdapter(WholeFamily):
     def _rate(self, state: DiffusionRequestState, signature: Signature) -> float | None:
         if signature.kind == "audios":
             return opening.sampling_rate(self._pipelines[OWN])
+        if signature.kind == "images":
+            return None
         settings = state.sampling.extra_args
-        return settings.get("fps") or settings.get("frame_rate") or _USUAL_FPS if signature.kind == "frames" else None
+        return settings.get("fps") or settings.get("frame_rate") or _USUAL_FPS
 
     @contextlib.contextmanager
     def _vae_settings(self, *, tiling: bool) -> Iterator[None]:
@@ -163,7 +170,8 @@ class DiffusersAdapter(WholeFamily):
         """One set is loaded at a time, through the pipeline's own loader."""
         if loras == self._loras:
             return
-        pipeline, names = self._pipelines[OWN], [f"lora{index}" for index in range(len(loras))]
+        pipeline = self._pipelines[OWN]
+        names = [f"lora{index}" for index in range(len(loras))]
         with torch.inference_mode(False), torch.no_grad():  # weights must stay ordinary tensors
             _unload_loras(pipeline)
             self._loras = ()
@@ -219,7 +227,9 @@ def _media(result: Any, signature: Signature, output_type: str | None) -> Any:
 def _check_size(data: Any, arguments: Mapping[str, Any], signature: Signature) -> None:
     """Intake knows the usual rules. This catches a pipeline that rounds by one of its own."""
     height, width = data.shape[-2:] if isinstance(data, Tensor) else data.shape[-3:-1]
-    made = {"height": height, "width": width} | ({"num_frames": data.shape[1]} if data.ndim == 5 else {})
+    made = {"height": height, "width": width}
+    if data.ndim == 5:
+        made["num_frames"] = data.shape[1]
     for name, length in made.items():
         if name in arguments and length % arguments[name]:  # a multiple is an upscaler's work
             raise InvalidRequestError(

@@ -38,7 +38,8 @@ def open_pipelines(loader: Loader) -> dict[str, Any]:
 
 
 def _open(loader: Loader) -> Any:
-    checkpoint, parts = loader.checkpoint, {}
+    checkpoint = loader.checkpoint
+    parts = {}
     try:
         for name in filter(checkpoint.has, checkpoint.index):
             library, class_name = checkpoint.index[name]

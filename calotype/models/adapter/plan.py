@@ -48,6 +48,17 @@ class Report:
     why_no_lora: str | None
 
 
+@dataclass(frozen=True)
+class PipelineCall:
+    """How to call the pipeline of `task`. `arguments` are those that differ from its defaults, but for the `texts`."""
+
+    task: str
+    arguments: dict[str, Any]
+    texts: dict[str, str]
+    tokens: int
+    may_batch: bool
+
+
 class AdapterPlanner(Planner):
     """`plan` hands each request to a copy that is set to the request's task."""
 
@@ -84,7 +95,8 @@ class AdapterPlanner(Planner):
     def adopt_report(self, report: Mapping[str, Any]) -> None:
         self._report = msgspec.convert(report, Report)
         self._set_task(OWN)
-        self.output_kind, self.warms_up = self._call.kind, self._call.can_warm_up
+        self.output_kind = self._call.kind
+        self.warms_up = self._call.can_warm_up
         if self.config.request_batching and not self._call.can_batch:
             raise InvalidRequestError(
                 f"request_batching needs a pipeline that takes lists of prompts and generators, "
@@ -93,7 +105,8 @@ class AdapterPlanner(Planner):
         super().adopt_report(report)
 
     def _set_task(self, task: str) -> None:
-        self._task, self._call = task, self._report.tasks[task]
+        self._task = task
+        self._call = self._report.tasks[task]
         self.outputs_argument = self._call.outputs_argument
         self._types = {
             name: annotation
@@ -123,7 +136,8 @@ class AdapterPlanner(Planner):
         return {name: Parameter(self._check_for(name), self._call.defaults.get(name)) for name in plain}
 
     def _check_for(self, name: str) -> Check:
-        config, default = self.config, self._call.defaults.get(name)
+        config = self.config
+        default = self._call.defaults.get(name)
         if name in ("height", "width"):
             return checks.size(self._report.side_multiple)
         if name == "num_frames":  # most models want a multiple plus one, and their default shows which
@@ -135,15 +149,17 @@ class AdapterPlanner(Planner):
             return checks.list_of(hints.check_for("int | float", 0), config.max_steps)
         if self._is_prompt(name):
             return checks.text(config.max_prompt_chars)
-        annotation = "float" if isinstance(default, float) and "list" not in self._types[name].lower() else None
-        return hints.check_for(annotation or self._types[name], config.max_prompt_chars)
+        if isinstance(default, float) and not self._call.takes_list(name):
+            return checks.number()
+        return hints.check_for(self._types[name], config.max_prompt_chars)
 
     def _is_prompt(self, name: str) -> bool:
         """Whether it is a text of which the pipeline takes one for each prompt of a batch."""
         return name.removeprefix("negative_").rstrip("_0123456789") == "prompt" and self._call.takes_list(name)
 
     def all_parameters(self) -> dict[str, Parameter]:
-        call, report = self._call, self._report
+        call = self._call
+        report = self._report
         types = ("np", "pt", "latent") if call.kind == "audios" else ("pil", "np", "pt", "latent")
         usual = call.defaults.get("output_type")
         parameters = super().all_parameters()
@@ -177,23 +193,25 @@ class AdapterPlanner(Planner):
                 raise InvalidRequestError(f"{planner._call.pipeline} takes no {name}; it applies {when}")
         planned = Planner.plan(planner, request, read)
 
-        details = planned.plan.details
-        tokens = details["tokens"] * len(planned.sampling_params.seeds)
-        planned.plan = dataclasses.replace(planned.plan, step_tokens=tokens)
-        # What a list of pictures or embeddings means differs by pipeline, so requests that bring some run alone.
-        alone = None if details["may_batch"] else request.request_id
-        shared = repr(sorted(details["arguments"].items()))
-        planned.batch_compatibility_key = (alone, shared, planned.sampling_params.vae_tiling, *sorted(details["texts"]))
+        call = PipelineCall(**planned.plan.details)
+        sampling = planned.sampling_params
+        planned.plan = dataclasses.replace(planned.plan, step_tokens=call.tokens * len(sampling.seeds))
+        alone = None if call.may_batch else request.request_id
+        shared = repr(sorted(call.arguments.items()))
+        planned.batch_compatibility_key = (alone, shared, sampling.vae_tiling, *sorted(call.texts))
         return planned
 
     def lay_out(self, call: Call) -> Layout:
-        request, values, signature = call.request, call.values, self._call
+        request = call.request
+        values = call.values
+        signature = self._call
         if request.prompt is not None and "prompt" not in signature.types:
             raise InvalidRequestError(f"{signature.pipeline} takes no prompt; leave it out")
         if request.sampling_params.step_index:
             raise InvalidRequestError(f"{signature.pipeline} runs whole, so it cannot start at a later step")
         present = {name for name, value in {**values, "prompt": request.prompt}.items() if value is not None}
-        for name in [*signature.required, *["image"] * (self._task != OWN)]:
+        required = signature.required if self._task == OWN else [*signature.required, "image"]
+        for name in required:
             if name in (*self._types, "prompt") and name not in present | request.inputs.keys():
                 raise InvalidRequestError(f"{signature.pipeline} needs {name}")
         if values.get("num_inference_steps") and not (values.get("sigmas") or values.get("timesteps")):
@@ -202,14 +220,11 @@ class AdapterPlanner(Planner):
 
         changed = {n: values[n] for n in self._types if n in present and values[n] != signature.defaults.get(n)}
         texts = {name: changed.pop(name) for name in list(changed) if self._is_prompt(name)}
-        details = {
-            "task": self._task,
-            "arguments": changed,
-            "texts": texts if request.prompt is None else texts | {"prompt": request.prompt},
-            "tokens": self._tokens(call),
-            "may_batch": self.config.request_batching and request.inputs.keys() <= {"latents"},
-        }
-        return Layout([], details=details)
+        if request.prompt is not None:
+            texts["prompt"] = request.prompt
+        # What a list of pictures or embeddings means differs by pipeline, so requests that bring some run alone.
+        may_batch = self.config.request_batching and request.inputs.keys() <= {"latents"}
+        return Layout([], details=vars(PipelineCall(self._task, changed, texts, self._tokens(call), may_batch)))
 
     def _check_inputs(self, call: Call) -> None:
         for name in call.request.inputs:
@@ -226,9 +241,8 @@ class AdapterPlanner(Planner):
     def _tokens(self, call: Call) -> int:
         """An estimate of one output's step, in the unit of the native families. It also holds the size to its limit."""
         values = call.values
-        branches = 1 + any(
-            isinstance(s := values.get(n), float) and s > 1 for n in ("guidance_scale", "true_cfg_scale")
-        )
+        scales = (values.get("guidance_scale"), values.get("true_cfg_scale"))
+        branches = 2 if any(isinstance(scale, float) and scale > 1 for scale in scales) else 1
         if self._call.kind == "audios":
             return branches * self._report.audio_tokens
         usual: tuple[int, ...] = (self._report.usual_side or _WARMUP_SIDE,) * 2

@@ -16,7 +16,9 @@ class StepCounter:
 
     def __init__(self, on_step: Callable[[int, int], None], calls: int, expected: int) -> None:
         self.done = 0
-        self._on_step, self._calls, self._expected = on_step, calls, expected
+        self._on_step = on_step
+        self._calls = calls
+        self._expected = expected
 
     def attach(self, pipeline: Any, signature: Signature) -> dict[str, Any]:
         """Take over the progress bar of a `pipeline` that serves one call. Returns the arguments to add to it."""

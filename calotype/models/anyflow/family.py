@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from diffusers.video_processor import VideoProcessor
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,6 +14,7 @@ from calotype.layers.positions import patchify
 from calotype.models.anyflow.decoding import ContinuingDecoder, FeatureCache
 from calotype.models.anyflow.plan import AnyFlowArguments, AnyFlowConfig
 from calotype.models.anyflow.transformer import AnyFlowTransformer
+from calotype.models.base.pictures import video_pixels
 from calotype.models.base.state import DiffusionRequestState, Past
 from calotype.models.wan.family import Wan
 from calotype.segments import History, SegmentSpec, Target
@@ -26,18 +26,16 @@ class AnyFlow(Wan):
     transformer_class = AnyFlowTransformer
     config_class = AnyFlowConfig
 
-    def encode(self, state: DiffusionRequestState, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        encoded = super().encode(state, inputs)
+    def draw(self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: Any) -> dict[str, Tensor]:
+        """With the noise goes the caller's own start of the video, as "context"."""
+        drawn = super().draw(state, inputs, pictures)
+        context = drawn["latents"][:, :0]
         if "video_latents" in inputs:
-            encoded["context"] = torch.as_tensor(inputs["video_latents"]).transpose(1, 2).to(self.device, self.dtype)
-        elif "video" in inputs and state.latents is None:
-            video = inputs["video"]
-            if isinstance(video, list):
-                video = [frame.convert("RGB") for frame in video]
-            pixels = VideoProcessor().preprocess_video(video, state.sampling.height, state.sampling.width)
-            tokens = self.autoencoder.encode(pixels, bool(state.sampling.vae_tiling))
-            encoded["context"] = super().unpack_latents(state, tokens.to(self.dtype))
-        return encoded
+            context = self.pack_latents(state, torch.as_tensor(inputs["video_latents"]).transpose(1, 2))
+        elif "video" in inputs:
+            pixels = video_pixels(inputs["video"], state.sampling)
+            context = self.autoencoder.encode(pixels, bool(state.sampling.vae_tiling))
+        return drawn | {"context": context.to(self.device, self.dtype)}
 
     def pack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
         return super().pack_latents(state, latents).to(self.dtype)
@@ -61,31 +59,30 @@ class AnyFlow(Wan):
     def features(self, state: DiffusionRequestState, segment: SegmentSpec, branch: int, output: int) -> Tensor | None:
         if not isinstance(segment, History):
             return super().features(state, segment, branch, output)
-        frames = _past(state).frames[output, None].narrow(2, segment.first_frame, segment.shape[0])
+        past = super().unpack_latents(state, _past(state).latents[output, None])
         patch = [size * int(covered) for size, covered in zip(self.patch, segment.spacing, strict=True)]
-        return patchify(frames, patch)[0]
+        return patchify(past.narrow(2, segment.first_frame, segment.shape[0]), patch)[0]
 
     def begin_chunk(self, state: DiffusionRequestState) -> None:
         super().begin_chunk(state)
-        target = _target(state)
+        target = state.segments(0)[-1]
+        assert isinstance(target, Target)
+        start = target.first_frame * _frame_tokens(state)
         noise = state.encoded["latents"]
-        state.latents = noise.narrow(1, target.first_frame * math.prod(target.shape[1:]), target.length)
+        state.latents = noise[:, start : start + target.length]
         if state.past is None:
-            context = state.encoded.get("context", super().unpack_latents(state, noise)[:, :, :0])
-            context = F.pad(context, (0, 0, 0, 0, 0, target.first_frame - context.shape[2]))
-            state.past = Past(context.expand(len(noise), -1, -1, -1, -1))
+            context = state.encoded["context"].expand(len(noise), -1, -1)
+            state.past = Past(F.pad(context, (0, 0, 0, start - context.shape[1])))
 
     def end_chunk(self, state: DiffusionRequestState) -> None:
         """Only now does the VAE's memory advance: until the chunk is on its way, its decode may be repeated."""
         assert state.latents is not None
-        frames = self._after_past(state, state.latents, 0)
-        decoded = frames.shape[2] if state.next_caches else 0
-        state.past = Past(frames, decoded, state.next_caches)
+        latents = torch.cat([_past(state).latents, state.latents], dim=1)
+        state.past = Past(latents, latents.shape[1], state.next_caches)
         super().end_chunk(state)
 
     def unpack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
-        """The first chunk brings the context with it."""
-        return self._after_past(state, latents, _target(state).first_frame if state.chunk_index else 0)
+        return super().unpack_latents(state, _with_unsent(state, latents))
 
     def decode(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
         pixels, state.next_caches = self._continue_decoding(state, latents)
@@ -93,27 +90,25 @@ class AnyFlow(Wan):
 
     def preview(self, state: DiffusionRequestState, latents: Tensor, prediction: Tensor) -> Tensor:
         """A frame from the start of the chunk in progress."""
-        estimate = latents[:1] - float(state.scheduler.sigmas[state.step_index]) * prediction[:1]
-        pixels, _ = self._continue_decoding(state, estimate[:, : math.prod(_target(state).shape[1:])])
+        estimate = latents - float(state.scheduler.sigmas[state.step_index]) * prediction
+        pixels, _ = self._continue_decoding(state, estimate[:1, : _frame_tokens(state)])
         return pixels[0, :, -1]
-
-    def _after_past(self, state: DiffusionRequestState, latents: Tensor, start: int) -> Tensor:
-        """The finished frames from `start` on, then those of `latents`."""
-        past = _past(state).frames[: len(latents), :, start:]
-        return torch.cat([past, super().unpack_latents(state, latents)], dim=2)
 
     def _continue_decoding(self, state: DiffusionRequestState, latents: Tensor) -> tuple[Tensor, list[FeatureCache]]:
         vae = self.private_vae(tiling=bool(state.sampling.vae_tiling))
         decoder = ContinuingDecoder(vae, _past(state).caches)
-        tokens = patchify(self._after_past(state, latents, _past(state).decoded), self.patch)
-        return self.autoencoder.decode_with(vae, tokens, _target(state).shape), decoder.caches
+        pixels = self.autoencoder.decode_with(vae, _with_unsent(state, latents), state.first_branch.target.shape)
+        return pixels, decoder.caches
 
 
-def _target(state: DiffusionRequestState) -> Target:
-    """The current chunk."""
-    target = state.segments(0)[-1]
-    assert isinstance(target, Target)
-    return target
+def _frame_tokens(state: DiffusionRequestState) -> int:
+    return math.prod(state.first_branch.target.shape[1:])
+
+
+def _with_unsent(state: DiffusionRequestState, latents: Tensor) -> Tensor:
+    """The first chunk brings the context with it."""
+    past = _past(state)
+    return torch.cat([past.latents[: len(latents), past.sent :], latents], dim=1)
 
 
 def _past(state: DiffusionRequestState) -> Past:

@@ -18,6 +18,7 @@ from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch, Segment
 from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
+from calotype.loader.lora import Complain, LoRATensors, read_factors
 from calotype.loader.solvers import begin_at, take_step
 from calotype.models.base.autoencoder import private_copy
 from calotype.models.base.state import DiffusionRequestState
@@ -76,8 +77,6 @@ class NativeFamily(Family, ABC):
 
     lora_loader: ClassVar[str]
     """The name of the diffusers mixin that reads this family's LoRA files."""
-    reads_loras_as_diffusers: ClassVar[bool] = False
-    """Whether a LoRA's tensors that diffusers leaves out are left out with a warning, rather than refused."""
 
     output_kind: ClassVar[MediaKind] = "images"
     frame_rate: float | None = None
@@ -132,6 +131,10 @@ class NativeFamily(Family, ABC):
         """One prediction from those of several active branches. This is classifier-free guidance."""
         positive, negative = predictions
         return negative + self.guidance_scale(state) * (positive - negative)
+
+    def read_lora(self, path: str, warn: Complain) -> LoRATensors:
+        """By default, a file that cannot be applied whole is refused."""
+        return LoRATensors(read_factors(path, self.lora_loader))
 
     def lora_components(self) -> dict[str, nn.Module]:
         """The models that LoRAs may adapt, by their names in the checkpoint."""

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 from diffusers.image_processor import VaeImageProcessor
+from diffusers.video_processor import VideoProcessor
 from PIL import Image
 from torch import Tensor
 
 from calotype.errors import InvalidRequestError, describe
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.state import Overlay
+from calotype.request import DiffusionSamplingParams
 from calotype.segments import Picture, Repaint
 
 
@@ -94,6 +96,13 @@ class InputPictures:
         if isinstance(given, Tensor):
             return given.reshape(1, -1, *given.shape[-2:])
         return given
+
+
+def video_pixels(video: Any, sampling: DiffusionSamplingParams) -> Tensor:
+    """A list of pictures, or a batch of floats, as [n, channels, frames, height, width] from -1 to 1."""
+    if isinstance(video, list):
+        video = [frame.convert("RGB") for frame in video]
+    return VideoProcessor().preprocess_video(video, sampling.height, sampling.width)
 
 
 def paste_back(results: Any, overlay: Overlay) -> np.ndarray:

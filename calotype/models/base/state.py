@@ -19,13 +19,13 @@ T = TypeVar("T")
 
 
 class Past(NamedTuple):
-    """A chunked video's finished latents, [outputs, channels, frames, height, width].
+    """A chunked video's finished `latents`, [outputs, tokens, width]. Any context of the caller's comes first.
 
-    The VAE has decoded the first `decoded` frames, which left it with `caches`.
+    The caller has been sent the first `sent` tokens, and decoding those has left the VAE with `caches`.
     """
 
-    frames: Tensor
-    decoded: int = 0
+    latents: Tensor
+    sent: int = 0
     caches: Sequence[list[Any]] = ()
 
 
@@ -154,7 +154,7 @@ class DiffusionRequestState:
         return self.negative_prompt_embeds if branch else self.prompt_embeds
 
     def arguments(self, kind: type[T]) -> T:
-        """The arguments as a `SegmentPlanner` settled them. `kind` is that planner's `arguments`."""
+        """The plan's `details` as a `kind`. For a `SegmentPlanner` that is the class of its `arguments`."""
         return kind(**self.plan.details)
 
     @property

@@ -13,10 +13,12 @@ from calotype.layers.linear import make_adaptable
 from calotype.layers.positions import patchify
 from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
+from calotype.loader.lora import Complain, LoRATensors
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.flux.lora import read_flux_lora
 from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.segments import Prompt, SegmentSpec
@@ -25,22 +27,23 @@ logger = logging.getLogger(__name__)
 
 
 class Flux(SegmentFamily):
-    lora_loader = "FluxLoraLoaderMixin"
-    reads_loras_as_diffusers = True
     channels = LATENT_CHANNELS
     patch = (2, 2)
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self.load_transformer(loader, FluxTransformer, FluxConfig)
+        self.in_channels = self.load_transformer(loader, FluxTransformer, FluxConfig).in_channels
         self.clip = nn.Identity()  # on the ranks that encode nothing
         if loader.is_leader:
             self.clip_tokenizer = loader.tokenizer("tokenizer")
             self.t5_tokenizer = loader.tokenizer("tokenizer_2")
             self.clip = loader.model("text_encoder")
-            make_adaptable(self.clip)
+            make_adaptable(getattr(self.clip, "text_model", self.clip))  # releases of transformers differ in this
             self.t5 = loader.model("text_encoder_2")
             self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae")), self.patch, STRIDE)
+
+    def read_lora(self, path: str, warn: Complain) -> LoRATensors:
+        return read_flux_lora(path, self.in_channels, warn)
 
     def lora_components(self) -> dict[str, nn.Module]:
         return super().lora_components() | {"text_encoder": self.clip}
