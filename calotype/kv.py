@@ -1,7 +1,5 @@
 """Paged K/V as plain data: what a request asks for, what the scheduler grants, how a worker lays it out."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 SEQUENCE_ROLE = "sequence"

@@ -1,7 +1,5 @@
 """A request's tokens as plain data. A planner states them once, and both the scheduler and the workers go by them."""
 
-from __future__ import annotations
-
 import math
 
 from msgspec import Struct

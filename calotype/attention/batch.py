@@ -1,7 +1,5 @@
 """Turning a forward's rows into the tensors and metadata that all its layers share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate

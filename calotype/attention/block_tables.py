@@ -1,7 +1,5 @@
 """The worker's record of which pages each installed sequence or context holds."""
 
-from __future__ import annotations
-
 import heapq
 
 BlockIds = tuple[tuple[int, ...], ...]

@@ -1,7 +1,5 @@
 """What an attention backend provides."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, Protocol
 
 from torch import Tensor

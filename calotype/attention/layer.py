@@ -1,7 +1,5 @@
 """One attention layer as the cache sees it, and its inputs for one forward."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from typing import Protocol

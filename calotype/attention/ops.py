@@ -4,8 +4,6 @@
 and may be float32 whatever `x` is. `index` picks each token's slot, or is None if there is only one.
 """
 
-from __future__ import annotations
-
 import importlib
 from types import ModuleType
 

@@ -1,7 +1,5 @@
 """What a caller says about a forward: its rows, their spans, and where each row's pages are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

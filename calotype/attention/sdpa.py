@@ -1,7 +1,5 @@
 """The kernels behind torch's SDPA, called directly because only then do they return their log-sum-exp."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Choosing the attention backend for a device."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Tile shapes for the attention kernel, by GPU architecture."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

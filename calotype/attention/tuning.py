@@ -1,7 +1,5 @@
 """Trying kernels on the GPU at hand: whether they agree with torch, and which attention backend is fastest."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import importlib

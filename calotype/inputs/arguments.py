@@ -1,7 +1,5 @@
 """Declaring and checking the arguments of a call."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass

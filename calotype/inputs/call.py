@@ -1,7 +1,5 @@
 """A request while it is being planned, with checked access to its pictures and tensors."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Cache keys for pages. Two pages share a key only if everything that shaped their K/V is equal."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass

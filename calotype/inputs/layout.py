@@ -1,7 +1,5 @@
 """Derives what the scheduler needs, which is lengths and page hashes, from a request's segments."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Turns the `lora` argument into files with fingerprints."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The half of a family that needs no torch: it checks a request, settles its defaults and states what it needs."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import secrets

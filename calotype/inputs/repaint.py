@@ -1,7 +1,5 @@
 """Planning image-to-image and inpainting, for any family with a flow schedule."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """The planner of a family that declares typed arguments and describes each request as segments."""
 
-from __future__ import annotations
-
 import dataclasses
 import typing
 from abc import abstractmethod

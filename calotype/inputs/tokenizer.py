@@ -1,7 +1,5 @@
 """Tokenising and chat templates without torch."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What a block declares about its attention, and the layers that lead up to it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

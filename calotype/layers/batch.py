@@ -1,7 +1,5 @@
 """The batch of one forward as a transformer sees it: tokens with positions, whatever rows and ranks they came from."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,7 +1,5 @@
 """The kinds of block that most diffusion transformers are made of."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

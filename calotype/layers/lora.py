@@ -1,7 +1,5 @@
 """Putting LoRAs beside a model's linear layers, whose own weights never change."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field

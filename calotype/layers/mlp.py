@@ -1,7 +1,5 @@
 """Activations, and the features from which a time is embedded."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Where tokens lie: cutting latents into patches, their positions, and the rotary code of those."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The base class of every family's transformer. It owns the loop over the blocks."""
 
-from __future__ import annotations
-
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """A cheaper exact form of the upsampling step that VAE decoders share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

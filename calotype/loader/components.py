@@ -1,7 +1,5 @@
 """What a family loads with: its own transformer from `Weights`, everything else from diffusers and transformers."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import inspect

@@ -5,8 +5,6 @@ weighted sum of tensors. So the stock code runs on the host with unit vectors in
 the weights, and only the sum is left for the device.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

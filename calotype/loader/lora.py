@@ -1,7 +1,5 @@
 """Reading LoRA files into factors, by the names of the checkpoint's layers."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """The names that diffusers gives to the layers of the shared blocks, and the building of those blocks from them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """Driving diffusers' solvers, whose methods and signatures differ."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from typing import Any

@@ -1,7 +1,5 @@
 """Builds layers straight from a checkpoint's safetensors. Each rank reads only its own slices."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import zlib

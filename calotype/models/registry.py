@@ -1,7 +1,5 @@
 """Which family serves which diffusers pipeline."""
 
-from __future__ import annotations
-
 import logging
 
 from calotype.config import DiffusionConfig

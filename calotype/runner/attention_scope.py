@@ -1,7 +1,5 @@
 """An attention scope makes a forward's rows the batch that its attention layers see. There is one for each mode."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence

@@ -3,8 +3,6 @@
 Whatever knows about rows, pages or ranks stays outside the graphs, behind a custom operator.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """From latents to a request's output. Large decodes run on a second thread, so that they hold up nobody's steps."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Choosing a worker's device, and everything that differs between a GPU and a CPU."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

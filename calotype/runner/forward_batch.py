@@ -1,7 +1,5 @@
 """Builds a `ForwardBatch`: it packs the rows into one token axis and takes this rank's share of it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections import Counter, deque

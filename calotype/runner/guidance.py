@@ -1,7 +1,5 @@
 """Making one prediction from those of a request's guidance branches."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

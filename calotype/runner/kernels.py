@@ -1,7 +1,5 @@
 """Choosing a worker's attention backend and fused chains, for its model and device."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 

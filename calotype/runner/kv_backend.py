@@ -1,7 +1,5 @@
 """A worker's side of paged K/V: the pool, and the rows that mirror the scheduler's allocations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass

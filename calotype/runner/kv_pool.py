@@ -1,7 +1,5 @@
 """A native family's K/V pool on one rank, and the pages that the scheduler has given each request in it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

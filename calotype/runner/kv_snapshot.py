@@ -1,7 +1,5 @@
 """Checking an allocation from the scheduler, and copying it into the rows that a worker installs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

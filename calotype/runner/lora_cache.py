@@ -1,7 +1,5 @@
 """The LoRAs that a worker has loaded, and which of them are in effect."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from pathlib import Path

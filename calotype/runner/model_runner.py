@@ -1,7 +1,5 @@
 """One rank's model: loading it, its stages, and the methods that callers may reach."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar

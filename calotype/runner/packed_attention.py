@@ -1,7 +1,5 @@
 """The attention call that a transformer is given. It hides the rows, the pages and sequence parallelism."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A replica's ranks as a grid of guidance x sequence x tensor, and the groups that derive from it."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import math

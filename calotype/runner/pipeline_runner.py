@@ -1,7 +1,5 @@
 """Carries out scheduler outputs for a pipeline that keeps its own loop."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """What both kinds of runner keep: the requests on this rank, and what one scheduler step has made of them."""
 
-from __future__ import annotations
-
 import copy
 import time
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """The rows of a forward: one for each guidance branch of each output of each request."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """`quality="fast"`: a row whose first block changed little since its last full step reuses the other blocks' effect."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Running a stage so that a failure costs only its own requests, and all ranks of the replica agree on which."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from calotype.models.base.state import DiffusionRequestState, consume_pipeline_stage_durations, merge_stage_durations

@@ -1,7 +1,5 @@
 """Carries out scheduler outputs for a native family: encode the new requests, take a step, decode the finished."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 

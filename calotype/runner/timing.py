@@ -1,7 +1,5 @@
 """Charging the time of a stage to the requests that it served."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Pulls prefix pages from another replica's pool, beside this replica's steps."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

@@ -1,7 +1,5 @@
 """A worker's loop: load, then answer the engine's messages in order until told to stop."""
 
-from __future__ import annotations
-
 import gc
 import inspect
 import logging

@@ -1,7 +1,5 @@
 """Runs a diffusers pipeline's own `__call__`."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

@@ -1,7 +1,5 @@
 """Checks for a pipeline's arguments, made from the text of their annotations."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

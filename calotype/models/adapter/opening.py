@@ -1,7 +1,5 @@
 """Opening a diffusers pipeline and learning what it can do. Pipelines share no interface, so this has to probe."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import inspect

@@ -1,7 +1,5 @@
 """Plans requests for a pipeline that is known only by its signature."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """Counts a pipeline's steps through its callback or, if it has none, through its progress bar."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a pipeline's `__call__` takes and gives, read from its source so that nothing has to be imported."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import importlib.util

@@ -1,7 +1,5 @@
 """Decoding a video piece by piece with a VAE that forgets its past at every call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """AnyFlow FAR around its transformer: chunks, their history, a context video and decoding as it goes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Plans AnyFlow FAR requests: Wan's text contexts, and a history that is rebuilt for every chunk."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Annotated, Any, Literal
 

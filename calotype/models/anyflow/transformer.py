@@ -1,7 +1,5 @@
 """Wan's transformer with a second time to aim for, and coarse patches for the distant past."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from calotype.loader.weights import Weights

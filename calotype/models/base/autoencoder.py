@@ -1,7 +1,5 @@
 """A stock VAE, seen from the transformer: pixels on one side, normalised tokens on the other."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The half of a family that runs on the workers."""
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence

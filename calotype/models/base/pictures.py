@@ -1,7 +1,5 @@
 """A request's pictures and mask on their way to the encoders, and a cropped result on its way back."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A family whose planner describes requests as segments. Nearly all of `NativeFamily` follows from them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping

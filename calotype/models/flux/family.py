@@ -1,7 +1,5 @@
 """FLUX.1 around its transformer: two text encoders, and what Fill sees beside the latents."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Plans FLUX.1 requests. Every token sees every other at the current time, so no K/V outlives a step."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """The FLUX.1 transformer: double-stream blocks and then parallel ones, each with a modulation of its own."""
 
-from __future__ import annotations
-
 from torch import nn
 from torch.nn import functional as F
 

@@ -1,7 +1,5 @@
 """FLUX.2 klein around its transformer: the text encoder, the schedule's shift and the VAE's statistics."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Plans FLUX.2 klein requests. The KV variant's prefix is its whole list of references; the plain one has none."""
 
-from __future__ import annotations
-
 import math
 from typing import Annotated, Any
 

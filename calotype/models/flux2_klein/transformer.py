@@ -1,7 +1,5 @@
 """The FLUX.2 transformer: blocks with separate weights for text and pictures, then blocks that treat them alike."""
 
-from __future__ import annotations
-
 from torch import nn
 from torch.nn import functional as F
 

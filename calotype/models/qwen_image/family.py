@@ -1,7 +1,5 @@
 """Qwen-Image 2.1 around its transformer: an encoder that reads text and pictures together."""
 
-from __future__ import annotations
-
 import torch
 from PIL import Image
 from torch import Tensor, nn

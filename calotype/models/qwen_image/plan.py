@@ -1,7 +1,5 @@
 """Plans Qwen-Image 2.1 requests. The prefix is the prompt's tokens with each reference in its slot."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Annotated, Any

@@ -4,8 +4,6 @@ The weights, tiling and patching stay those of diffusers. Its own layers copy ev
 that never comes, and change the memory layout round every convolution.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

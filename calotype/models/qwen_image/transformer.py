@@ -1,7 +1,5 @@
 """The Qwen-Image 2.1 transformer: single-stream blocks that all share one modulation."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

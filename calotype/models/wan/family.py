@@ -1,7 +1,5 @@
 """Wan around its transformers: the text encoder and the choice of expert."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Plans Wan requests. Only the text is stored: one context for each guidance branch and expert."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 from msgspec import Struct

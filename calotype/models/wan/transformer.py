@@ -1,7 +1,5 @@
 """The Wan transformer: self-attention, cross-attention over stored text, and a feed-forward in each block."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
