@@ -7,7 +7,7 @@ from calotype.engine.replica import Replica
 from calotype.engine.router import RequestRouter
 from calotype.ipc.messages import StepDone
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
-from tests.test_scheduler import make_request, make_scheduler
+from tests.scheduler.test_scheduler import make_request, make_scheduler
 
 
 class Bench:
