@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
@@ -19,7 +20,9 @@ class RepaintArguments(Struct):
     padding_mask_crop: Annotated[int | None, checks.integer(0, 2**31)] = None
 
 
-def plan_repaint(call: Call, arguments: RepaintArguments, shape: tuple[int, ...], strength: float) -> Repaint | None:
+def plan_repaint(
+    call: Call, arguments: RepaintArguments, shape: tuple[int, ...], strength: float, *, pastes: bool = True
+) -> Repaint | None:
     """How a target of `shape` tokens starts from `image`, if there is one. `strength` is the default."""
     call.refuse_without("image", "mask_image", "strength")
     call.refuse_without("mask_image", "padding_mask_crop")
@@ -35,19 +38,18 @@ def plan_repaint(call: Call, arguments: RepaintArguments, shape: tuple[int, ...]
     if first_step == steps:
         raise InvalidRequestError("no denoising step is left to run; raise strength or num_inference_steps")
 
-    key = image.key
-    crops = arguments.padding_mask_crop is not None
-    if crops and mask is not None:
-        if not image.key or not mask.key or call.values["output_type"] != "pil":
-            raise InvalidRequestError("padding_mask_crop needs pictures rather than tensors, and output_type='pil'")
-        if (image.width, image.height) != (mask.width, mask.height):
-            raise InvalidRequestError("padding_mask_crop needs a mask_image of the size of image")
-        key = b""  # the encoding depends on the mask too
-    return Repaint(
-        picture=Picture(shape=shape, key=key),
+    repaint = Repaint(
+        picture=Picture(shape=shape, key=image.key),
         first_step=first_step,
         masked=mask is not None,
-        crop_padding=arguments.padding_mask_crop,
-        pastes=crops,
         has_latents=call.has("latents"),
     )
+    if mask is None or arguments.padding_mask_crop is None:
+        return repaint
+
+    if not image.key or not mask.key or call.values["output_type"] != "pil":
+        raise InvalidRequestError("padding_mask_crop needs pictures rather than tensors, and output_type='pil'")
+    if pastes and (image.width, image.height) != (mask.width, mask.height):
+        raise InvalidRequestError("padding_mask_crop needs a mask_image of the size of image")
+    uncached = Picture(shape=shape)  # its encoding depends on the mask too
+    return replace(repaint, picture=uncached, crop_padding=arguments.padding_mask_crop, pastes=pastes)

@@ -45,10 +45,10 @@ class DiffusionModelRunner:
     """
 
     family: Family
-    pool: KVPool | None = None
+    kv_pool: KVPool | None = None
     """Only a native family has this and the rest."""
-    batches: ForwardBatchBuilder
-    skipper: BlockSkipper
+    batch_builder: ForwardBatchBuilder
+    block_skipper: BlockSkipper
     loras: LoRACache
 
     def __init__(self, od_config: DiffusionConfig, rank: int, store_path: str) -> None:
@@ -67,9 +67,9 @@ class DiffusionModelRunner:
 
     @property
     def kv_backend(self) -> DiffusionKVModelRunnerBackend:
-        if self.pool is None:
+        if self.kv_pool is None:
             raise AttributeError("only a native family has a kv_backend")
-        return self.pool.backend
+        return self.kv_pool.backend
 
     # Start-up.
 
@@ -100,22 +100,22 @@ class DiffusionModelRunner:
 
     def _set_up_steps(self, attention: AttentionBackend) -> KVPool:
         config = self.od_config
-        self.pool = KVPool(config, self.native, attention, self.grid.guidance.rank)
-        self.batches = ForwardBatchBuilder(self.native, self.pool, self.grid.sequence, one_form=config.compile)
-        self.skipper = BlockSkipper(self.batches, self.grid.sequence)
+        self.kv_pool = KVPool(config, self.native, attention, self.grid.guidance.rank)
+        self.batch_builder = ForwardBatchBuilder(self.native, self.kv_pool, self.grid.sequence, one_form=config.compile)
+        self.block_skipper = BlockSkipper(self.batch_builder, self.grid.sequence)
         self.loras = LoRACache(self.native, config.max_loras, is_leader=self.grid.is_leader)
         if config.compile:
             from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
 
             for expert in self.native.transformers:
                 compile_blocks(self.native[expert], lambda: bool(self.loras.active))
-        return self.pool
+        return self.kv_pool
 
     def allocate_pool(self, num_pages: int) -> dict[str, Any] | None:
         """Replace the K/V pool. Returns its handle as plain values, if other replicas can use one."""
-        if self.pool is None:
+        if self.kv_pool is None:
             return None
-        return self.pool.allocate(num_pages)
+        return self.kv_pool.allocate(num_pages)
 
     # Stages.
 
@@ -128,17 +128,17 @@ class DiffusionModelRunner:
     def forward(self, states: Sequence[DiffusionRequestState]) -> Predictions:
         """Run this rank's rows of `states`, which share an expert and their LoRAs. No state changes."""
         self.loras.activate(states[0].loras)
-        self.skipper.discard()
-        self.batches.write_contexts(states)
-        rows = self.batches.rows(states)
+        self.block_skipper.discard()
+        self.batch_builder.write_contexts(states)
+        rows = self.batch_builder.rows(states)
         if not rows:
             return {}
         expert = self.native.expert(states[0])
         transformer = self.native[expert]
         if any(state.sampling.quality == "fast" for state in states) and len(transformer.blocks) > 1:
-            targets = self.skipper.predict(rows, expert, transformer)
+            targets = self.block_skipper.predict(rows, expert, transformer)
         else:
-            with self.batches.build(rows, transformer) as batch:
+            with self.batch_builder.build(rows, transformer) as batch:
                 targets = self.grid.sequence.join(self.native.denoise_step(batch, expert), batch.layout.rank_targets)
         return split_predictions(rows, targets)
 
@@ -202,9 +202,9 @@ class DiffusionModelRunner:
     @collective
     def _sleep(self) -> None:
         self.family.clear_caches()
-        if self.pool is not None:
-            self.pool.release()
-            self.batches.forget()
+        if self.kv_pool is not None:
+            self.kv_pool.release()
+            self.batch_builder.forget()
             self.loras.clear()
         self.family.to("cpu")
         devices.release_all_memory(self.device)
@@ -212,9 +212,9 @@ class DiffusionModelRunner:
     @collective
     def _wake_up(self) -> dict[str, Any] | None:
         self.family.to(self.device)
-        if self.pool is None:
+        if self.kv_pool is None:
             return None
-        return self.pool.restore()
+        return self.kv_pool.restore()
 
     @collective
     def _start_profile(self, prefix: str) -> None:

@@ -31,11 +31,11 @@ class StepRunner:
     def __init__(
         self, runner: DiffusionModelRunner, send: Callable[[Message], None], is_cancelled: Callable[[int], bool]
     ) -> None:
-        assert runner.pool is not None
+        assert runner.kv_pool is not None
         self._runner = runner
         self._family = runner.native
         self._grid = runner.grid
-        self._pool = runner.pool
+        self._pool = runner.kv_pool
         self._send = send
         self._is_cancelled = is_cancelled
         self._requests = RequestTable(runner)
@@ -87,7 +87,7 @@ class StepRunner:
             self._background.cancel(request_id)
         if output.finished_req_ids or output.preempted_req_ids:
             self._pool.remove([*output.finished_req_ids, *output.preempted_req_ids])
-            self._runner.batches.forget()
+            self._runner.batch_builder.forget()
 
     def _provide_pool(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> bool:
         """Resize the pool if told to. If any rank lacks the memory, the `new` requests fail and the next try again."""
@@ -111,7 +111,7 @@ class StepRunner:
 
     def _install_pages(self, state: State, allocation: DiffusionKVMetadata) -> None:
         self._pool.install(allocation, state.plan.num_branches)
-        self._runner.batches.forget()
+        self._runner.batch_builder.forget()
         state.stored = self._connector.stored_tokens(allocation)
 
     def _mark_stored(self, state: State) -> None:
@@ -184,7 +184,7 @@ class StepRunner:
         report.forwards += 1
         outcome = self._stages.forward(states)
         if not isinstance(outcome, Fault):
-            self._runner.skipper.commit()
+            self._runner.block_skipper.commit()
             for state in states:
                 self._mark_stored(state)
             guided = guide(self._family, states, outcome, self._grid.guidance)
@@ -205,7 +205,7 @@ class StepRunner:
 
     def _run_whole(self, states: list[State], report: StepReport) -> None:
         """Request mode: the same steps, without returning to the scheduler between them."""
-        with self._runner.batches.whole_loop():
+        with self._runner.batch_builder.whole_loop():
             for step in itertools.count(1):
                 if any(self._grid.control.gather_values(self._is_cancelled(report.step_id))):
                     self._wait_for_device()

@@ -257,6 +257,7 @@ def test_tiling_applies_to_the_encoder_too(dev):
         (KONTEXT, EDIT | {"max_area": 2**30}, "max_pixels"),
         (KONTEXT, EDIT | {"image_reference": picture(0)}, "only when mask_image is given"),
         (FILL, TEXT | {"image": picture(0)}, "needs image and mask_image"),
+        (FILL, FILL_IN | {"padding_mask_crop": 2}, "takes no padding_mask_crop"),
         (FILL, FILL_IN | {"negative_prompt": "blur"}, "unknown argument 'negative_prompt'"),
     ],
 )
@@ -394,6 +395,7 @@ LEFT_TO_THE_ADAPTER = {
     ),
     "stochastic": lambda folder: update_json(folder / "scheduler" / "scheduler_config.json", stochastic_sampling=True),
     "quantised": quantise,
+    "latents have another shape": lambda folder: update_json(folder / "vae" / "config.json", latent_channels=1),
 }
 
 

@@ -48,6 +48,11 @@ class FluxConfig(Struct):
     axes_dims_rope: tuple[int, ...] = (16, 56, 56)
 
 
+class VaeConfig(Struct):
+    latent_channels: int = 4
+    block_out_channels: tuple[int, ...] = (64,)
+
+
 class FillArguments(RepaintArguments):
     num_inference_steps: int = 50
     height: int = _USUAL_SIDE
@@ -81,7 +86,12 @@ class _Flux1Planner(SegmentPlanner[A]):
 
     @classmethod
     def why_adapter(cls, checkpoint: Checkpoint, config: DiffusionConfig) -> str | None:
-        return why_not_stock(checkpoint, config, _COMPONENTS)
+        if reason := why_not_stock(checkpoint, config, _COMPONENTS):
+            return reason
+        vae = checkpoint.settings(VaeConfig, "vae")
+        if vae.latent_channels != LATENT_CHANNELS or 2 ** len(vae.block_out_channels) != STRIDE:
+            return "its VAE's latents have another shape than the usual one's"
+        return None
 
     def read_checkpoint(self) -> None:
         self._model = self.checkpoint.settings(FluxConfig, "transformer")
@@ -111,21 +121,26 @@ class _Flux1Planner(SegmentPlanner[A]):
                 call.warn("guidance is off, so negative_prompt_2 has no effect")
         branches = []
         for branch, (for_clip, for_t5) in enumerate(texts):
-            prefix = argument_prefix(branch)
-            prompt = self.given_prompt(call, branch, for_clip)
-            if prompt is not None:
-                call.refuse_without(f"{prefix}pooled_prompt_embeds", f"{prefix}prompt_embeds")
-                if call.has(f"{prefix}prompt_2"):
-                    raise InvalidRequestError(f"give either {prefix}prompt_2 or {prefix}prompt_embeds, not both")
-                call.tensor(f"{prefix}pooled_prompt_embeds", 1, self._model.pooled_projection_dim)
-                pooled = prompt
-            else:
-                if call.has(f"{prefix}pooled_prompt_embeds"):
-                    call.warn(f"{prefix}pooled_prompt_embeds has no effect without {prefix}prompt_embeds")
+            prompt = pooled = self._given_embeddings(call, branch, for_clip)
+            if prompt is None:
                 prompt = Prompt(length=arguments.max_sequence_length, text=for_t5 or for_clip or "")
                 pooled = Prompt(length=1, text=for_clip or "")
             branches.append(Branch(prompt, (Text(length=prompt.length), *pictures), pooled=pooled))
         return branches
+
+    def _given_embeddings(self, call: Call, branch: int, text: str | None) -> Prompt | None:
+        """T5's embedding and CLIP's pooled one come together or not at all."""
+        prefix = argument_prefix(branch)
+        given = self.given_prompt(call, branch, text)
+        if given is None:
+            if call.has(f"{prefix}pooled_prompt_embeds"):
+                call.warn(f"{prefix}pooled_prompt_embeds has no effect without {prefix}prompt_embeds")
+            return None
+        if call.has(f"{prefix}prompt_2"):
+            raise InvalidRequestError(f"give either {prefix}prompt_2 or {prefix}prompt_embeds, not both")
+        call.refuse_without(f"{prefix}pooled_prompt_embeds", f"{prefix}prompt_embeds")
+        call.tensor(f"{prefix}pooled_prompt_embeds", 1, self._model.pooled_projection_dim)
+        return given
 
     def _target(self, call: Call, arguments: A, *, masks_latents: bool) -> Target:
         """Pipelines that mask the latents take them unpacked, and the others as tokens."""
@@ -163,8 +178,10 @@ class FillPlanner(_Flux1Planner[FillArguments]):
     support_image_input = True
 
     def describe(self, call: Call, arguments: FillArguments) -> list[Branch]:
-        if not call.has("mask_image") or call.has("masked_image_latents"):
-            raise InvalidRequestError("FLUX.1 Fill needs image and mask_image, and takes no masked_image_latents")
+        if not call.has("mask_image"):
+            raise InvalidRequestError("FLUX.1 Fill needs image and mask_image")
+        for name in filter(call.has, ["masked_image_latents", "padding_mask_crop"]):
+            raise InvalidRequestError(f"FLUX.1 Fill takes no {name}")
         target = self._target(call, arguments, masks_latents=False)
         repaint = plan_repaint(call, arguments, target.shape, strength=1.0)
         assert repaint is not None
@@ -201,9 +218,9 @@ class KontextPlanner(_Flux1Planner[KontextArguments]):
 
         target = self._target(call, arguments, masks_latents=inpaints)
         if image is not None and inpaints:
-            repaint = plan_repaint(call, arguments, target.shape, strength=1.0)
+            repaint = plan_repaint(call, arguments, target.shape, strength=1.0, pastes=False)
             assert repaint is not None
-            target = replace(target, repaint=replace(repaint, picture=image, samples=False, pastes=False))
+            target = replace(target, repaint=replace(repaint, picture=image, samples=False))
         reference = _reference(call, arguments, "image_reference") or image
         return self._branches(call, arguments, [target, reference] if reference else [target], guidance=3.5)
 
