@@ -76,7 +76,8 @@ class Picture(Grid, frozen=True, kw_only=True):
     """The caller's picture number `index` of `argument`, after the VAE.
 
     `key` names its pixels, or is empty if it must not be cached. With a `size` of (height, width), it is resized
-    to that and cropped to whole tokens. Without, it is stretched to the grid.
+    to that and cropped to whole tokens. Without, it is stretched to the grid. A picture that is encoded in two
+    ways needs another `label` for the second.
     """
 
     argument: str = "image"
@@ -88,7 +89,9 @@ class Picture(Grid, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         """Its name among the request's encodings."""
-        return f"{self.label}{self.index}"
+        if self.argument == "image":
+            return f"{self.label}{self.index}"
+        return f"{self.label}{self.index} of {self.argument}"
 
 
 class History(Grid, frozen=True, kw_only=True):
@@ -96,21 +99,24 @@ class History(Grid, frozen=True, kw_only=True):
 
 
 class Repaint(Struct, frozen=True, kw_only=True):
-    """A target starts from `picture`, noised to the level of `first_step`.
-
-    With `masked`, whatever is black in `mask_image` is kept. With `crop_padding`, only the white part and that many
-    pixels around it are painted, at full size; `pastes` then puts the result back into the caller's picture.
-    """
+    """A target starts from `picture`, noised to the level of `first_step`."""
 
     picture: Picture
     first_step: int
-    masked: bool = False
+    keeps_unmasked: bool = False
+    """Whether, after every step, the picture is put back wherever `mask_image` is black."""
     crop_padding: int | None = None
+    """If given, only the white part of the mask and this many pixels around it are painted, at full size."""
     pastes: bool = False
+    """Whether such a crop is pasted back into the caller's picture."""
     has_latents: bool = False
     """Whether the caller passed `latents`, which are then the start as they are."""
     samples: bool = True
-    """Whether the VAE's encoding is drawn from its distribution. Otherwise it is the most likely one."""
+    """Whether the picture's latents are drawn from the VAE's distribution. Otherwise they are its mean."""
+
+    @property
+    def reads_picture(self) -> bool:
+        return self.keeps_unmasked or not self.has_latents
 
 
 class Target(Grid, frozen=True, kw_only=True):
@@ -136,7 +142,8 @@ class Branch(Struct, frozen=True):
     """One guidance branch: its row of `segments`, of which exactly one is the `Target`, and what they refer to.
 
     `pooled` is encoded to one vector that modulates the whole row. A video that is made chunk by chunk has a row
-    for each of its `chunks`, and `segments` then has the whole video as its target.
+    for each of its `chunks`, and `segments` then has the whole video as its target. `salt` names whatever else the
+    stored K/V depends on, such as an argument that the family adds to the times.
     """
 
     prompt: Prompt | None
@@ -144,6 +151,7 @@ class Branch(Struct, frozen=True):
     contexts: tuple[Context, ...] = ()
     pooled: Prompt | None = None
     chunks: tuple[tuple[SegmentSpec, ...], ...] = ()
+    salt: str = ""
 
     @property
     def target(self) -> Target:
@@ -152,3 +160,8 @@ class Branch(Struct, frozen=True):
     @property
     def pictures(self) -> list[Picture]:
         return [segment for segment in self.segments if isinstance(segment, Picture)]
+
+    @property
+    def seen_pictures(self) -> list[Picture]:
+        """Those that the text encoder reads beside the prompt."""
+        return self.pictures if self.prompt is not None and self.prompt.sees_pictures else []

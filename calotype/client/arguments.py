@@ -97,17 +97,23 @@ def _names_pictures(name: str) -> bool:
     return name.removesuffix("s").rpartition("_")[2] == "image"
 
 
+def _is_picture(name: str, value: Any) -> bool:
+    if name == "image_reference":  # diffusers takes arrays in a batch here
+        return not isinstance(value, np.ndarray) and not _is_tensor(value)
+    return isinstance(value, Image.Image) or (_names_pictures(name) and not _is_tensor(value))
+
+
 def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _is_bulky(name: str, value: Any) -> bool:
     is_array = (isinstance(value, np.ndarray) or _is_tensor(value)) and value.ndim > 0
-    return _names_pictures(name) or isinstance(value, Image.Image) or (is_array and name not in _LISTS_OF_NUMBERS)
+    return _names_pictures(name) or _is_picture(name, value) or (is_array and name not in _LISTS_OF_NUMBERS)
 
 
 def _export(name: str, label: str, value: Any, info: ModelInfo) -> TensorHandle:
-    if isinstance(value, Image.Image) or (_names_pictures(name) and not _is_tensor(value)):
+    if _is_picture(name, value):
         return export(load_picture(value, label, info.config.max_input_pixels))
     if not isinstance(value, np.ndarray) and not _is_tensor(value):
         raise InvalidRequestError(f"{label} must be a tensor or an array, not {type(value).__name__}")

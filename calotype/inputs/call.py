@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,11 +51,15 @@ class Call:
         """Whether the caller passed this argument, of whatever kind."""
         return name in self.given or name in self.request.inputs
 
-    def refuse_without(self, needed: str, *names: str) -> None:
-        """Refuse the arguments `names` unless the caller has passed `needed` too."""
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Raise if the caller has passed any of these arguments."""
         for name in names:
-            if self.has(name) and not self.has(needed):
-                raise InvalidRequestError(f"{name} applies only when {needed} is given")
+            if self.has(name):
+                raise InvalidRequestError(f"{name} {reason}")
+
+    def refuse_without(self, needed: str, *names: str) -> None:
+        if not self.has(needed):
+            self.refuse(names, f"needs {needed} too")
 
     def pictures(self, name: str) -> list[InputPicture]:
         handles = self.request.handles(name)

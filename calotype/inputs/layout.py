@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from calotype.inputs.hashing import Block, digest, page_hashes
 from calotype.inputs.planner import Layout
 from calotype.kv import DiffusionKVRequest, KVContext
@@ -11,17 +13,22 @@ from calotype.segments import Branch, Picture, SegmentSpec, Text
 
 
 def lay_out_branches(branches: Sequence[Branch], page_size: int, salt: object) -> Layout:
+    _check_picture_names(branches)
     sequences = []
     for number, branch in enumerate(branches):
         contexts = []
         for context in branch.contexts:
-            hashes = _hash_pages(branch, [context.segment], page_size, (salt, context.role))
+            hashes = _hash_pages(branch, [context.segment], page_size, (salt, branch.salt, context.role))
             contexts.append(KVContext(context.id(number), context.role, context.segment.length, hashes))
         rows = [_measure(segments) for segments in branch.chunks or [branch.segments]]
         prefix_len = max(row.history_len for row in rows)
         target_len = max(row.target_len for row in rows)
         stored = [segment for segment in branch.segments if segment.stored]
-        hashes = _hash_pages(branch, stored, page_size, salt)
+        # A prefix is modulated by the pooled prompt and reads the contexts, so it is shared only if they can be.
+        hashes = ()
+        if all(context.block_hashes for context in contexts) and not (branch.pooled and branch.pooled.given):
+            read = [context.block_hashes[-1] for context in contexts]
+            hashes = _hash_pages(branch, stored, page_size, (salt, branch.salt, branch.pooled, read))
         sequences.append(DiffusionKVRequest(number, prefix_len, target_len, hashes, tuple(contexts)))
 
     layout = Layout(sequences, _encode_tokens(branches), branches=tuple(branches))
@@ -43,13 +50,16 @@ def _hash_pages(branch: Branch, segments: Sequence[SegmentSpec], page_size: int,
     if not all(_content(branch, segment) for segment in segments):
         return ()
     parts: list[Sequence[int] | Block] = []
-    for number, neighbours in itertools.groupby(segments, lambda segment: segment.span):
+    for _, neighbours in itertools.groupby(segments, lambda segment: segment.span):
         span = list(neighbours)
-        if number is None and all(isinstance(segment, Text) and segment.ids for segment in span):
-            parts += [segment.ids for segment in span if isinstance(segment, Text)]
-        else:  # each of these tokens depends on all the others
+        causal = [segment for segment in span if isinstance(segment, Text) and segment.span is None and segment.ids]
+        if len(causal) < len(span):  # each of these tokens depends on all the others
             key = digest(span, [_content(branch, segment) for segment in span])
             parts.append(Block(key, sum(segment.length for segment in span)))
+            continue
+        for text in causal:  # its first token also stands for all that is not its ids
+            manner = replace(text, ids=(), length=0), branch.prompt and branch.prompt.layers
+            parts += [Block(digest(manner, text.ids[0]), 1), text.ids[1:]]
     return page_hashes(parts, page_size, salt)
 
 
@@ -59,9 +69,20 @@ def _content(branch: Branch, segment: SegmentSpec) -> object:
         return segment.key
     if not isinstance(segment, Text) or branch.prompt is None or branch.prompt.given:
         return None
-    if branch.prompt.sees_pictures:
-        return branch.prompt, branch.pictures
-    return branch.prompt
+    if not all(picture.key for picture in branch.seen_pictures):
+        return None
+    return branch.prompt, branch.seen_pictures
+
+
+def _check_picture_names(branches: Sequence[Branch]) -> None:
+    """Workers encode each name once, so two pictures under one name would silently both be the first."""
+    known: dict[str, object] = {}
+    for branch in branches:
+        for segment in (*branch.segments, *(context.segment for context in branch.contexts)):
+            if isinstance(segment, Picture):
+                content = (segment.key, segment.size, segment.shape)
+                if known.setdefault(segment.name, content) != content:
+                    raise ValueError(f"two different pictures both have index {segment.index} of {segment.argument}")
 
 
 def _encode_tokens(branches: Sequence[Branch]) -> int:

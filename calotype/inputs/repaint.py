@@ -41,7 +41,7 @@ def plan_repaint(
     repaint = Repaint(
         picture=Picture(shape=shape, key=image.key),
         first_step=first_step,
-        masked=mask is not None,
+        keeps_unmasked=mask is not None,
         has_latents=call.has("latents"),
     )
     if mask is None or arguments.padding_mask_crop is None:
@@ -51,5 +51,7 @@ def plan_repaint(
         raise InvalidRequestError("padding_mask_crop needs pictures rather than tensors, and output_type='pil'")
     if pastes and (image.width, image.height) != (mask.width, mask.height):
         raise InvalidRequestError("padding_mask_crop needs a mask_image of the size of image")
+    if not call.read(call.request.handles("mask_image")[0])[:, :, :3].any():
+        raise InvalidRequestError("mask_image is all black, so padding_mask_crop finds nothing to paint")
     uncached = Picture(shape=shape)  # its encoding depends on the mask too
     return replace(repaint, picture=uncached, crop_padding=arguments.padding_mask_crop, pastes=pastes)

@@ -99,14 +99,14 @@ class SegmentPlanner(Planner, Generic[A]):
             raise InvalidRequestError(f"{name} must be booleans or integers in host memory")
         return call.read(mask)[0] != 0
 
-    def fold_lora_scale(self, call: Call, name: str, attention_kwargs: Mapping[str, Any] | None) -> None:
+    def fold_lora_scale(self, call: Call, name: str, attention_kwargs: Mapping[str, Any]) -> None:
         """Pipelines take a further scale for all LoRAs among the options of their attention, and ignore the rest."""
-        for option, value in (attention_kwargs or {}).items():
-            if option == "scale":
+        for option, value in attention_kwargs.items():
+            if option != "scale":
+                call.warn(f"{option!r} in {name} has no effect")
+            elif value is not None:
                 scale = checks.number()(f"the scale in {name}", value)
                 call.loras = tuple(dataclasses.replace(lora, scale=lora.scale * scale) for lora in call.loras)
-            else:
-                call.warn(f"{option!r} in {name} has no effect")
 
     def uses_true_cfg(self, call: Call, scale: float, negative_prompt: str | None) -> bool:
         """The rule of pipelines with a `true_cfg_scale`. A caller who gives only half of what it takes is warned."""
@@ -139,6 +139,8 @@ class SegmentPlanner(Planner, Generic[A]):
             bool: checks.boolean,
             str: checks.text(self.config.max_prompt_chars),
         }
+        if kind not in by_type:
+            raise TypeError(f"{self.arguments.__name__}.{name} needs a check: declare it as Annotated[type, check]")
         return by_type[kind]
 
 

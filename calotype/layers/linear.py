@@ -82,7 +82,8 @@ class LinearPart:
 class LowRankUpdate:
     """Adds `scale * (x @ down.T @ up.T + bias)` to a `Linear`'s outputs from `offset` on.
 
-    With a `gain`, which is DoRA's, it then scales those outputs, apart from the layer's own bias.
+    A DoRA then scales those outputs, as if each row of the merged weight had the length `magnitude`. `squares` has
+    each row's sum of squares over this rank's columns.
     """
 
     down: Tensor
@@ -90,7 +91,8 @@ class LowRankUpdate:
     offset: int
     scale: float
     bias: Tensor | None = None
-    gain: Tensor | None = None
+    magnitude: Tensor | None = None
+    squares: Tensor | None = None
 
     @property
     def outputs(self) -> slice:
@@ -114,7 +116,7 @@ class Linear(nn.Module):
         self.register_buffer("bias", bias)
         self.parts = tuple(parts)
         self.updates: Sequence[LowRankUpdate] = ()
-        self.sum_over = sum_over
+        self._sum_over = sum_over
         # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
         outputs, inputs = weight.shape
         self._suits_onednn = _HAS_ONEDNN and weight.dtype == torch.float32 and outputs >= max(1024, 2 * inputs)
@@ -129,12 +131,14 @@ class Linear(nn.Module):
         for update in self.updates:
             adapted = y[..., update.outputs]
             adapted.add_(F.linear(F.linear(x, update.down), update.up, update.bias), alpha=update.scale)
-            if update.gain is not None:
+            if update.magnitude is not None and update.squares is not None:
+                gain = update.magnitude / self._sum(update.squares.clone()).sqrt()
                 bias = 0 if self.bias is None else self.bias[update.outputs]
-                adapted.sub_(bias).mul_(update.gain).add_(bias)
-        if self.sum_over is not None:
-            y = self.sum_over.all_reduce(y)
-        return y
+                adapted.sub_(bias).mul_(gain).add_(bias)
+        return self._sum(y)
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        return tensor if self._sum_over is None else self._sum_over.all_reduce(tensor)
 
     def slices(self) -> Iterator[WeightSlice]:
         start = 0

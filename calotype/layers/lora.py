@@ -28,7 +28,7 @@ class Factors(NamedTuple):
 class LoRA:
     """One file, as this rank holds it. `replacements` are whole tensors that stand in for the model's."""
 
-    updates: list[tuple[Linear, LowRankUpdate, Tensor | None]] = field(default_factory=list)
+    updates: list[tuple[Linear, LowRankUpdate]] = field(default_factory=list)
     replacements: dict[Weight, Tensor] = field(default_factory=dict)
 
     def add(self, factors: Factors, layer: Linear, part: LinearPart, offset: int) -> None:
@@ -52,21 +52,24 @@ class LoRA:
             bias = take(bias, part.rows)
         if magnitude is not None:
             magnitude = take(magnitude, part.rows)
-        update = LowRankUpdate(take(down, part.columns, dim=1), take(up, part.rows), offset, scale, bias)
-        self.updates.append((layer, update, magnitude))
+        update = LowRankUpdate(take(down, part.columns, dim=1), take(up, part.rows), offset, scale, bias, magnitude)
+        self.updates.append((layer, update))
 
 
 class AppliedLoRAs:
-    """Makes a model compute with some LoRAs, each with its scale, until `remove` is called."""
+    """Makes a model compute with some LoRAs, each with its scale, until `remove` is called.
+
+    Ranks may differ in what they have applied between forwards, so nothing here may wait for another rank.
+    """
 
     def __init__(self, loras: Sequence[tuple[LoRA, float]]) -> None:
         self._updates: dict[Linear, list[LowRankUpdate]] = {}
         self._originals: dict[Weight, Tensor] = {}
         for lora, scale in loras:
-            for layer, update, magnitude in lora.updates:
+            for layer, update in lora.updates:
                 update = dataclasses.replace(update, scale=update.scale * scale)
-                if magnitude is not None:
-                    update = dataclasses.replace(update, gain=magnitude / _row_lengths(layer, update))
+                if update.magnitude is not None:
+                    update = dataclasses.replace(update, squares=_merged_squares(layer, update))
                 self._updates.setdefault(layer, []).append(update)
             self._originals |= {weight: weight.value.clone() for weight in lora.replacements}
 
@@ -84,10 +87,6 @@ class AppliedLoRAs:
             weight.value.copy_(original)
 
 
-def _row_lengths(layer: Linear, update: LowRankUpdate) -> Tensor:
-    """Of the weight with `update` merged into it, over all ranks."""
+def _merged_squares(layer: Linear, update: LowRankUpdate) -> Tensor:
     merged = layer.weight[update.outputs].float() + update.scale * update.up.float() @ update.down.float()
-    squares = merged.square().sum(1)
-    if layer.sum_over is not None:
-        squares = layer.sum_over.all_reduce(squares)
-    return squares.sqrt()
+    return merged.square().sum(1)

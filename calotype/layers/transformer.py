@@ -17,7 +17,7 @@ from calotype.layers.positions import rope_table
 class Transformer(nn.Module, ABC):
     """A diffusion transformer over packed tokens, in stages so that the runner can stop after the first block.
 
-    A subclass calls `set_blocks`, implements `condition`, and fills the attributes that the other stages use.
+    A subclass implements `condition`, and fills the attributes below or overrides the stages that use them.
     """
 
     attention_layers: dict[str, AttentionLayer]
@@ -30,6 +30,7 @@ class Transformer(nn.Module, ABC):
     rope_precision = torch.float64
 
     def set_blocks(self, blocks: Sequence[Block]) -> None:
+        """Fill `blocks` and `attention_layers` from blocks of the shared kinds."""
         blocks[-1].is_last = True
         self.blocks = nn.ModuleList(blocks)
         self.attention_layers = {name: layer for block in blocks for name, layer in block.attention_layers.items()}

@@ -95,10 +95,10 @@ def group_factors(
             refuse(f"{name}.{min(missing)} is missing")
         down = own["lora_A.weight"].flatten(1)  # a patch convolution has more axes
         up = own["lora_B.weight"].flatten(1)
-        if f"{name}.alpha" in alphas:
-            scale = float(alphas[f"{name}.alpha"]) / len(down)
-        else:
-            scale = _scale(name, len(down), metadata)
+        scale = _scale(name, len(down), metadata)
+        # As in diffusers, a layer without an alpha takes the first of its component's.
+        if alpha := first_match(rf"^{name.partition('.')[0]}\.", alphas):
+            scale = float(alphas.get(f"{name}.alpha", alphas[alpha])) / len(down)
         factors[name] = Factors(down, up, own.get("lora_B.bias"), scale, own.get("lora_magnitude_vector"))
     return factors
 

@@ -36,6 +36,6 @@ def choose_planner(checkpoint: Checkpoint, config: DiffusionConfig) -> type[Plan
     """As `planner_class`, except that a native family may leave this checkpoint to the adapter."""
     chosen = planner_class(checkpoint.pipeline, config.family)
     if config.family is None and (reason := chosen.why_adapter(checkpoint, config)):
-        logger.info("%s runs through the diffusers adapter, because %s", checkpoint.pipeline, reason)
+        logger.warning("%s runs through the diffusers adapter, because %s", checkpoint.pipeline, reason)
         return planner_class(checkpoint.pipeline, "diffusers")
     return chosen

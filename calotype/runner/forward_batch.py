@@ -134,21 +134,25 @@ class ForwardBatchBuilder:
             counts = torch.tensor([piece.stop - piece.start for piece in own])
             return torch.tensor([per_segment[piece.segment] for piece in own]).repeat_interleave(counts)
 
-        def send(tensor: Tensor, needed: bool = True) -> Tensor | None:
+        def send(tensor: Tensor, needed: bool) -> Tensor | None:
+            """None for an index that would change nothing."""
             return upload(tensor, self._family.device) if needed or self._one_form else None
 
-        token_streams = per_token([streams.index(s.stream) if s.stream in streams else 0 for s in segments])
+        numbers = {stream: number for number, stream in enumerate(streams)}
+        token_streams = per_token([numbers.get(segment.stream, 0) for segment in segments])
         token_slots = per_token(slots)
         targets = per_token([segment.target for segment in segments]).nonzero()[:, 0]
         stream_tokens = {stream: (token_streams == index).nonzero()[:, 0] for index, stream in enumerate(streams)}
         positions = torch.cat([segments[piece.segment].positions[piece.start : piece.stop] for piece in own])
         has_slots = max(slots) > 0
+        streams_interleave = bool((token_streams.diff() < 0).any())
+        merge_order = token_streams.argsort(stable=True).argsort()
         layout = TokenLayout(
             rope=upload(transformer.rope(positions), self._family.device),
             slots=send(token_slots, has_slots),
             stream_slots={stream: send(token_slots[tokens], has_slots) for stream, tokens in stream_tokens.items()},
             stream_tokens={stream: upload(tokens, self._family.device) for stream, tokens in stream_tokens.items()},
-            merge_order=send(token_streams.argsort(stable=True).argsort(), bool((token_streams.diff() < 0).any())),
+            merge_order=send(merge_order, streams_interleave),
             target_tokens=send(targets, len(targets) < len(token_streams)),
             target_slots=send(token_slots[targets], has_slots),
             rank_tokens=rank_tokens,

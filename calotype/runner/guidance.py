@@ -1,4 +1,4 @@
-"""Making one prediction from those of a request's guidance branches."""
+"""Gathering the predictions of each request's guidance branches, on every rank."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,16 @@ from calotype.runner.parallel import Group
 from calotype.runner.rows import Predictions
 
 
-def guide(
+def branches_of(
     family: NativeFamily, states: Sequence[DiffusionRequestState], predictions: Predictions, group: Group
-) -> dict[DiffusionRequestState, Tensor]:
+) -> dict[DiffusionRequestState, list[Tensor]]:
     """`predictions` has the branches that this rank computed. The other ranks of `group` have the rest."""
     if group.size > 1:
         predictions = _exchange(family, states, predictions, group)
-    guided = {}
-    for state in states:
-        branches = [predictions[state.request_id, branch] for branch in range(family.active_branches(state))]
-        guided[state] = family.guide(state, branches) if len(branches) > 1 else branches[0]
-    return guided
+    return {
+        state: [predictions[state.request_id, branch] for branch in range(family.active_branches(state))]
+        for state in states
+    }
 
 
 def _exchange(

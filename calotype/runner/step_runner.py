@@ -14,7 +14,7 @@ from calotype.runner import decoding
 from calotype.runner import device as devices
 from calotype.runner.decode_check import DecodeCheck
 from calotype.runner.faults import Fault
-from calotype.runner.guidance import guide
+from calotype.runner.guidance import branches_of
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.requests import RequestTable, StepReport
 from calotype.runner.rows import lengths_now
@@ -69,8 +69,8 @@ class StepRunner:
             self._encode(new, report)
 
         # An output that was sent ahead may still name a request that has since failed.
-        known = self._runner.states
-        states = [known[id_] for id_ in output.scheduled_request_ids if id_ in known and not report.is_finished(id_)]
+        scheduled = map(self._runner.states.get, output.scheduled_request_ids)
+        states = [state for state in scheduled if state is not None and not report.is_finished(state.request_id)]
         deferred = []
         if states and self._runner.od_config.step_execution and self._requests[states[0].request_id].use_step_execution:
             deferred = self._step(states, report, may_defer=True)
@@ -156,14 +156,17 @@ class StepRunner:
         by_expert: dict[str, list[State]] = {}
         for state in states:
             by_expert.setdefault(self._family.expert(state), []).append(state)
-        predictions: dict[State, Tensor] = {}
+        branches: dict[State, list[Tensor]] = {}
         for batch in by_expert.values():
-            predictions |= self._predict(batch, report)
+            branches |= self._predict(batch, report)
+        predictions: dict[State, Tensor] = {}
 
         def update_latents(state: State) -> None:
+            own = branches.pop(state)
+            predictions[state] = self._family.guide(state, own) if len(own) > 1 else own[0]
             self._family.step_scheduler(state, predictions[state])
 
-        stepped = self._stages.each(list(predictions), "denoise", update_latents, report)
+        stepped = self._stages.each(list(branches), "denoise", update_latents, report)
         peak = devices.take_peak_mb(self._runner.device)
         due = []
         deferred = []
@@ -179,7 +182,9 @@ class StepRunner:
             self._decode(due, predictions, report)
         return deferred
 
-    def _predict(self, states: Sequence[State], report: StepReport, *, last_try: bool = False) -> dict[State, Tensor]:
+    def _predict(
+        self, states: Sequence[State], report: StepReport, *, last_try: bool = False
+    ) -> dict[State, list[Tensor]]:
         """A failed forward fails its batch, unless memory was short: then halves run, and a lone request runs alone."""
         report.forwards += 1
         outcome = self._stages.forward(states)
@@ -187,9 +192,9 @@ class StepRunner:
             self._runner.block_skipper.commit()
             for state in states:
                 self._mark_stored(state)
-            guided = guide(self._family, states, outcome, self._grid.guidance)
+            branches = branches_of(self._family, states, outcome, self._grid.guidance)
             self._pace()
-            return guided
+            return branches
 
         if outcome.out_of_memory:
             devices.release_cached_memory(self._runner.device)

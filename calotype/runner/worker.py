@@ -94,12 +94,12 @@ class Worker:
         gc.freeze()  # or every full collection walks the libraries' millions of objects, in the middle of a step
         gc.enable()
         cancelled_step = memoryview(memfd.attach(start.cancel_flag, writable=False)).cast("q")
-        executor_class = StepRunner if isinstance(runner.family, NativeFamily) else PipelineRunner
-        executor = executor_class(runner, self.send, lambda step_id: cancelled_step[0] == step_id + 1)
+        kind = StepRunner if isinstance(runner.family, NativeFamily) else PipelineRunner
+        steps = kind(runner, self.send, lambda step_id: cancelled_step[0] == step_id + 1)
         while True:
             match self._decode(self._socket.recv()):
                 case Step(output):
-                    executor.execute(output)
+                    steps.execute(output)
                 case Release(keys):
                     for key in keys:
                         self._exported.pop(key, None)

@@ -12,6 +12,7 @@ from calotype.client import ModelInfo
 from calotype.serve.errors import ApiError
 from calotype.serve.schema import PASSED_ON, Edit, ImageRequest
 
+_USUAL_STRENGTH = 0.6
 _FIELD_OF_ARGUMENT = {"mask_image": "mask", "preview_every": "partial_images", "width": "size", "height": "size"}
 _OTHER_GUIDANCE = {"guidance_scale": "true_cfg_scale", "true_cfg_scale": "guidance_scale"}
 
@@ -31,6 +32,8 @@ def to_arguments(body: ImageRequest, info: ModelInfo, loras: Mapping[str, str]) 
         arguments["quality"] = "fast"
     if body.partial_images:
         steps = min(body.num_inference_steps or info.default_steps or 1, info.config.max_steps)
+        if isinstance(body, Edit) and "strength" in info.arguments:  # only this share of the steps runs
+            steps = math.ceil(steps * arguments.get("strength", _USUAL_STRENGTH))
         arguments["preview_every"] = _preview_interval(steps, body.partial_images)
     if body.lora is not None:
         if body.lora not in loras:

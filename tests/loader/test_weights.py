@@ -87,7 +87,7 @@ def test_every_linear_layer_can_be_made_a_quantised_one():
         def load_linear(self, *arguments):
             exact = super().load_linear(*arguments)
             step = exact.weight.abs().max() / 127
-            layer = Int8Linear((exact.weight / step).round().to(torch.int8), exact.bias, exact.parts, exact.sum_over)
+            layer = Int8Linear((exact.weight / step).round().to(torch.int8), exact.bias, exact.parts)
             layer.step = step
             return layer
 

@@ -34,4 +34,6 @@ class HookedFlux(Flux):
         return super().active_branches(state) if state.step_index < GUIDED_STEPS else 1
 
     def guide(self, state, predictions):
+        if state.prompt == "doomed":
+            raise RuntimeError("a fault in the family's guidance")
         return three_way_guidance(*predictions)

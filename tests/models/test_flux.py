@@ -206,6 +206,7 @@ def test_the_adapter_runs_no_call_that_is_refused(family):
         pytest.param(DEV, INPAINT | {"strength": 1, "output_type": "latent"}, id="latents as the result"),
         pytest.param(DEV, TEXT | {"sigmas": [1.02, 0.5]}, id="a sigma above 1"),
         pytest.param(DEV, TEXT | {"pooled_prompt_embeds": noise(1, 32)}, id="a pooled vector alone"),
+        pytest.param(DEV, TEXT | {"joint_attention_kwargs": {"scale": None}}, id="no LoRA scale"),
         pytest.param(KONTEXT, EDIT | {"image": None}, id="no reference"),
         pytest.param(KONTEXT, EDIT | {"image": noise(1, 16, 4, 6)}, id="latents as the reference"),
         pytest.param(KONTEXT, EDIT | {"_auto_resize": True}, id="a training size", marks=full),
@@ -214,6 +215,22 @@ def test_the_adapter_runs_no_call_that_is_refused(family):
 )
 def test_other_forms_of_a_call(engines, family, call):
     assert_batch_matches(engines(family), family, [call])
+
+
+def test_a_mask_of_booleans_and_a_reference_by_its_path(engines, tmp_path):
+    picture(8).save(tmp_path / "reference.png")
+    call = EDIT_MASKED | {"mask_image": as_tensor(mask()) > 0, "image_reference": tmp_path / "reference.png"}
+    usual = EDIT_MASKED | {"image_reference": picture(8)}
+    assert_close(media(engines(KONTEXT).generate(**call)), expected(KONTEXT, usual))
+
+
+def test_a_results_settings_give_it_again(engines, tmp_path):
+    """Neither the size that Kontext has chosen nor a LoRA's scale may be worked out a second time."""
+    lora = make_lora(checkpoint(KONTEXT), tmp_path / "lora.safetensors")
+    call = EDIT | {"height": 80, "width": 144, "max_area": 128 * 128, "joint_attention_kwargs": {"scale": 0.5}}
+    first = engines(KONTEXT).generate(**call, lora=lora)
+    assert (first.settings["width"], first.settings["joint_attention_kwargs"]) == (160, {})
+    assert_close(media(engines(KONTEXT).generate("a fox", image=EDIT["image"], **first.settings)), media(first))
 
 
 def test_transparency_is_dropped_as_the_adapter_drops_it(dev):
@@ -238,9 +255,9 @@ def test_tiling_applies_to_the_encoder_too(dev):
 @pytest.mark.parametrize(
     ("family", "call", "message"),
     [
-        (DEV, TEXT | {"strength": 0.5}, "strength applies only when image is given"),
-        (DEV, TEXT | {"mask_image": mask()}, "mask_image applies only when image is given"),
-        (DEV, IMAGE_TO_IMAGE | {"padding_mask_crop": 2}, "only when mask_image is given"),
+        (DEV, TEXT | {"strength": 0.5}, "strength needs image"),
+        (DEV, TEXT | {"mask_image": mask()}, "mask_image needs image"),
+        (DEV, IMAGE_TO_IMAGE | {"padding_mask_crop": 2}, "padding_mask_crop needs mask_image"),
         (DEV, IMAGE_TO_IMAGE | {"strength": 0}, "no denoising step is left"),
         (DEV, IMAGE_TO_IMAGE | {"strength": 1.5}, "strength must be a number from 0 to 1"),
         (DEV, IMAGE_TO_IMAGE | {"image": [picture(0), picture(1)]}, "image must be one picture"),
@@ -248,16 +265,20 @@ def test_tiling_applies_to_the_encoder_too(dev):
         (DEV, IMAGE_TO_IMAGE | {"image": noise(1, 16, 4, 4)}, "latents of another size"),
         (DEV, INPAINT | {"padding_mask_crop": 2}, "output_type='pil'"),
         (DEV, INPAINT | {"padding_mask_crop": 2, "output_type": "pil", "mask_image": mask()}, "the size of image"),
-        (DEV, INPAINT | EXAMPLES["padding_mask_crop"] | {"mask_image": Image.new("L", (80, 50))}, "cannot use"),
-        (DEV, TEXT | {"prompt": None, "prompt_embeds": noise(1, 7, 32)}, "only when pooled_prompt_embeds"),
+        (
+            DEV,
+            INPAINT | EXAMPLES["padding_mask_crop"] | {"mask_image": Image.new("L", (80, 50))},
+            "mask_image is all black",
+        ),
+        (DEV, TEXT | {"prompt": None, "prompt_embeds": noise(1, 7, 32)}, "needs pooled_prompt_embeds"),
         (DEV, TEXT | EMBEDDED | {"prompt_2": "both"}, "either prompt_2 or prompt_embeds"),
         (DEV, TEXT | {"max_sequence_length": 513}, "from 1 to 512"),
         (DEV, TEXT | {"joint_attention_kwargs": {"scale": "big"}}, "the scale in joint_attention_kwargs"),
         (KONTEXT, EDIT | {"image": picture(0, 8, 64)}, "at least 16"),
         (KONTEXT, EDIT | {"max_area": 2**30}, "max_pixels"),
-        (KONTEXT, EDIT | {"image_reference": picture(0)}, "only when mask_image is given"),
+        (KONTEXT, EDIT | {"image_reference": picture(0)}, "image_reference needs mask_image"),
         (FILL, TEXT | {"image": picture(0)}, "needs image and mask_image"),
-        (FILL, FILL_IN | {"padding_mask_crop": 2}, "takes no padding_mask_crop"),
+        (FILL, FILL_IN | {"padding_mask_crop": 2}, "padding_mask_crop does not apply"),
         (FILL, FILL_IN | {"negative_prompt": "blur"}, "unknown argument 'negative_prompt'"),
     ],
 )
@@ -317,11 +338,17 @@ def beside_each_layer(suffix, make):
     return tensors | {key.replace(".lora_B.weight", suffix): make(up) for key, up in tensors.items() if "lora_B" in key}
 
 
+SOME_ALPHAS = {
+    "transformer.transformer_blocks.0.attn.to_q.alpha": torch.tensor(12.0),
+    "transformer.transformer_blocks.0.attn.to_v.alpha": torch.tensor(2.0),
+    "transformer.transformer_blocks.1.attn.to_v.alpha": torch.tensor(2.0),
+}
 LORAS = {
     "every layer": lambda: lora_tensors(checkpoint(DEV)),
     "CLIP alone": clip_lora,
     "kohya with CLIP": kohya_lora,
     "alphas": lambda: beside_each_layer(".alpha", lambda up: torch.tensor(12.0)),
+    "alphas for some layers": lambda: attention_lora() | SOME_ALPHAS,
     "DoRA": lambda: beside_each_layer(".lora_magnitude_vector", lambda up: 1 + noise(len(up)) / 4),
     "dora_scale, which is left out": lambda: beside_each_layer(".dora_scale", lambda up: noise(len(up))),
     "T5, which is left out": lambda: attention_lora() | factors(["text_encoder_2.encoder.block.0.layer.0.q"], 32, 32),
@@ -336,6 +363,7 @@ def assert_adapts(client, family, call, lora):
 
 
 def write(folder, tensors):
+    folder.mkdir(exist_ok=True)
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "lora.safetensors")
     return str(folder / "lora.safetensors")
 
@@ -404,7 +432,7 @@ def test_a_checkpoint_that_only_the_adapter_serves_stays_with_it(reason, tmp_pat
     model = shutil.copytree(checkpoint(DEV), tmp_path / "model")
     assert choose_planner(Checkpoint(model), DiffusionConfig(str(model))).__name__ == "FluxPlanner"
     LEFT_TO_THE_ADAPTER[reason](model)
-    with caplog.at_level("INFO", "calotype"):
+    with caplog.at_level("WARNING", "calotype"):
         assert choose_planner(Checkpoint(model), DiffusionConfig(str(model))).__name__ == "AdapterPlanner"
     assert reason in caplog.text
 
@@ -436,9 +464,13 @@ LAYOUTS = {
     ],
 )
 def test_every_task_under_each_layout(family, layout, tmp_path):
-    with calotype.Client(checkpoint(family), device="cpu", **LAYOUTS[layout]) as client:
+    with calotype.Client(checkpoint(family), device="cpu", step_timeout=60, **LAYOUTS[layout]) as client:
         assert_batch_matches(client, family, mix(family))
         if family == DEV:
-            assert_adapts(client, DEV, TEXT, write(tmp_path, LORAS["DoRA"]()))
-            (tmp_path / "clip").mkdir()
-            assert_adapts(client, DEV, TEXT, write(tmp_path / "clip", clip_lora()))
+            dora, foreign, clip = (tmp_path / name for name in ("dora", "foreign", "clip"))
+            assert_adapts(client, DEV, TEXT, write(dora, LORAS["DoRA"]()))
+            with pytest.raises(calotype.InvalidRequestError):  # by the leader alone, so that the ranks now differ
+                client.generate(**TEXT, lora=write(foreign, factors(["transformer.blocks.0.to_q"], 64, 64)))
+            assert_adapts(client, DEV, TEXT, str(dora / "lora.safetensors"))
+            assert_adapts(client, DEV, TEXT, write(clip, clip_lora()))
+            assert client.stats()["restarts"] == 0

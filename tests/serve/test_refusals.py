@@ -103,6 +103,14 @@ def test_a_model_that_takes_a_mask_gets_white_where_it_was_clear(server):
         converted(mask.convert("RGB"))
 
 
+@pytest.mark.parametrize(("strength", "steps_that_run"), [(None, 17), (0.4, 12), (1, 28)])
+def test_an_edit_that_runs_part_of_its_schedule_still_gets_its_partial_images(server, strength, steps_that_run):
+    info = dataclasses.replace(server.client.info, arguments=(*server.client.info.arguments, "strength"))
+    upload = UploadFile(io.BytesIO(b"picture"))
+    body = Edit(prompt="a", image=[upload], stream=True, partial_images=3, num_inference_steps=28, strength=strength)
+    assert (steps_that_run - 1) // to_arguments(body, info, {})["preview_every"] == 3
+
+
 def test_a_callers_text_never_becomes_a_path_or_a_url(server, loras, tmp_path):
     noise().save(path := tmp_path / "picture.png")
     before = server.client.stats()["completed"]

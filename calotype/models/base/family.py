@@ -73,7 +73,7 @@ class NativeFamily(Family, ABC):
     `encode`, `noise` and `decode` run on the leader alone; everything else runs on every rank.
     """
 
-    lora_loader: ClassVar[str]
+    lora_loader: ClassVar[str | None] = None
     """The name of the diffusers mixin that reads this family's LoRA files."""
 
     output_kind: ClassVar[MediaKind] = "images"
@@ -132,10 +132,15 @@ class NativeFamily(Family, ABC):
 
     def read_lora(self, path: str, warn: Complain) -> LoRATensors:
         """By default, a file that cannot be applied whole is refused."""
+        if self.lora_loader is None:
+            raise ValueError(f"{type(self).__name__} takes no LoRAs")
         return LoRATensors(read_factors(path, self.lora_loader))
 
     def lora_components(self) -> dict[str, nn.Module]:
-        """The models that LoRAs may adapt, by their names in the checkpoint."""
+        """The models that LoRAs may adapt, by their names in the checkpoint.
+
+        An encoder among them must have `state.loras` in the key of whatever is `cached` of it.
+        """
         return dict(self.transformers.items())
 
     def prefix_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:
@@ -191,11 +196,14 @@ class NativeFamily(Family, ABC):
     def prepare_encode(self, state: DiffusionRequestState, encoded: Mapping[str, Tensor]) -> None:
         """Take in the leader's encodings. A request that resumes after losing its pages keeps its progress."""
         state.encoded |= encoded
-        for side in ("", "negative_"):
-            embeds = state.encoded.get(f"{side}prompt_embeds")
-            setattr(state, f"{side}prompt_embeds", embeds)
-            setattr(state, f"{side}prompt_embeds_mask", state.encoded.get(f"{side}prompt_embeds_mask"))
-            setattr(state, f"{side}txt_seq_lens", None if embeds is None else [len(embeds)])
+        state.prompt_embeds = state.encoded.get("prompt_embeds")
+        state.prompt_embeds_mask = state.encoded.get("prompt_embeds_mask")
+        state.negative_prompt_embeds = state.encoded.get("negative_prompt_embeds")
+        state.negative_prompt_embeds_mask = state.encoded.get("negative_prompt_embeds_mask")
+        if state.prompt_embeds is not None:
+            state.txt_seq_lens = [len(state.prompt_embeds)]
+        if state.negative_prompt_embeds is not None:
+            state.negative_txt_seq_lens = [len(state.negative_prompt_embeds)]
         if state.latents is None:
             state.do_true_cfg = state.sampling.do_classifier_free_guidance
             state.img_shapes = state.plan.details.get("img_shapes")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.video_processor import VideoProcessor
 from PIL import Image
@@ -92,7 +93,7 @@ class InputPictures:
         if isinstance(given, list):
             given = given[index]
         if isinstance(given, Tensor):
-            return given.reshape(1, -1, *given.shape[-2:])
+            return given.reshape(1, -1, *given.shape[-2:]).to(torch.result_type(given, 1.0))
         return given
 
 

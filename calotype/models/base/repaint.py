@@ -17,11 +17,14 @@ from calotype.segments import Repaint
 if TYPE_CHECKING:
     from calotype.models.base.segment_family import SegmentFamily
 
+_SOURCE = "repaint source"
+_MASK = "repaint mask"
+
 
 def encode_repaint(
     family: SegmentFamily, state: DiffusionRequestState, repaint: Repaint, pictures: InputPictures
 ) -> dict[str, Tensor]:
-    """The "source" picture as latents for each output and, for inpainting, a "mask" of their features."""
+    """The source picture as latents for each output and, for inpainting, a mask of their features."""
     autoencoder = family.autoencoder
     picture = repaint.picture
 
@@ -30,27 +33,25 @@ def encode_repaint(
 
     posterior = family.cached_picture(state, picture, "posterior", encode)  # never a draw, which has the seed in it
     draws = [autoencoder.tokens(posterior, generator if repaint.samples else None) for generator in state.generators]
-    encoded = {"source": torch.cat(draws).to(family.latent_dtype or family.dtype)}
-    if encoded["source"].shape[1] != picture.length:
+    encoded = {_SOURCE: torch.cat(draws).to(family.latent_dtype or family.dtype)}
+    if encoded[_SOURCE].shape[1] != picture.length:
         raise InvalidRequestError(f"{picture.argument} holds latents of another size than height and width call for")
-    if repaint.masked:
+    if repaint.keeps_unmasked:
         # The mask may vary within a token, so it is made at the size of the latents and cut up like them.
         mask = F.interpolate(pictures.mask(picture), posterior.shape[-2:])
         mask = mask.expand(-1, autoencoder.channels, -1, -1)
-        encoded["mask"] = patchify(mask, autoencoder.patch[-2:]).to(family.device) > 0
-    if repaint.pastes:
-        state.overlay = pictures.overlay(picture)
+        encoded[_MASK] = patchify(mask, autoencoder.patch[-2:]).to(family.device) > 0
     return encoded
 
 
 def noised_source(state: DiffusionRequestState) -> Tensor:
     """The source picture with as much of the request's noise as the coming step expects."""
     sigma = float(state.scheduler.sigmas[state.step_index])
-    return torch.lerp(state.encoded["source"], state.encoded["latents"], sigma)
+    return torch.lerp(state.encoded[_SOURCE], state.encoded["latents"], sigma)
 
 
 def keep_unmasked(state: DiffusionRequestState) -> Tensor:
     """The latents after a step, with the source picture put back outside the mask."""
     assert state.latents is not None
-    kept = state.encoded["source"] if state.denoise_completed else noised_source(state)
-    return torch.where(state.encoded["mask"], state.latents, kept)
+    kept = state.encoded[_SOURCE] if state.denoise_completed else noised_source(state)
+    return torch.where(state.encoded[_MASK], state.latents, kept)

@@ -107,8 +107,10 @@ class SegmentFamily(NativeFamily):
         """
         drawn = {}
         repaint = state.first_branch.target.repaint
-        if repaint is not None and (repaint.masked or not repaint.has_latents):  # otherwise nothing reads the picture
+        if repaint is not None and repaint.reads_picture:
             drawn = encode_repaint(self, state, repaint, pictures)
+            if repaint.pastes:
+                state.overlay = pictures.overlay(repaint.picture)
         drawn["latents"] = self.initial_latents(state, inputs)
         return drawn
 
@@ -122,7 +124,7 @@ class SegmentFamily(NativeFamily):
             missing = list(_not_in_pages(state, number))
             prefix = argument_prefix(number)
             if branch.prompt is not None and any(isinstance(segment, Text) for segment in missing):
-                encoded |= self._embed(f"{prefix}prompt_embeds", branch.prompt, branch.pictures, inputs, pictures)
+                encoded |= self._embed(f"{prefix}prompt_embeds", branch.prompt, branch.seen_pictures, inputs, pictures)
             if branch.pooled is not None:
                 name = f"{prefix}pooled_prompt_embeds"
                 encoded[name] = self._embed_pooled(state, branch.pooled, inputs.get(name))
@@ -143,7 +145,7 @@ class SegmentFamily(NativeFamily):
         return self.cached((kind, picture.key, picture.size, picture.shape, self.tiles_encoding(state)), encode)
 
     def _embed(
-        self, name: str, prompt: Prompt, row: list[Picture], inputs: Mapping[str, Any], pictures: InputPictures
+        self, name: str, prompt: Prompt, seen: list[Picture], inputs: Mapping[str, Any], pictures: InputPictures
     ) -> dict[str, Tensor]:
         if prompt.given:
             embeds = self._take(inputs[name])
@@ -151,8 +153,11 @@ class SegmentFamily(NativeFamily):
                 return {name: embeds}
             mask = self._take(inputs[f"{name}_mask"]) != 0
             return {name: embeds[mask], f"{name}_mask": mask}
-        seen = row if prompt.sees_pictures else []
-        embeds = self.cached((prompt, *seen), lambda: self.encode_text(prompt, list(map(pictures.resized, seen))))
+
+        def encode() -> Tensor:
+            return self.encode_text(prompt, [pictures.resized(picture) for picture in seen])
+
+        embeds = self.cached((prompt, *seen), encode) if all(picture.key for picture in seen) else encode()
         if len(embeds) < prompt.length:
             embeds = torch.nn.functional.pad(embeds, (0, 0, 0, prompt.length - len(embeds)))
         return {name: embeds}
@@ -227,7 +232,8 @@ class SegmentFamily(NativeFamily):
 
     def step_scheduler(self, state: DiffusionRequestState, prediction: Tensor) -> None:
         super().step_scheduler(state, prediction)
-        if "mask" in state.encoded:
+        repaint = state.first_branch.target.repaint
+        if repaint is not None and repaint.keeps_unmasked:
             state.latents = keep_unmasked(state)
 
     # Decoding.

@@ -104,14 +104,14 @@ class _Flux1Planner(SegmentPlanner[A]):
 
     def _branches(self, call: Call, arguments: A, pictures: list[SegmentSpec], guidance: float) -> list[Branch]:
         """`pictures` are the target and any reference. `guidance` is the default of the scale that is embedded."""
-        for name in filter(call.has, _IP_ADAPTER_INPUTS):
-            raise InvalidRequestError(f"{name} needs an IP-Adapter, and none is loaded")
+        call.refuse(_IP_ADAPTER_INPUTS, "needs an IP-Adapter, and none is loaded")
         if arguments.guidance_scale and call.has("guidance_scale") and not self._model.guidance_embeds:
             call.warn("guidance_scale has no effect: this checkpoint embeds no guidance")
         if arguments.guidance_scale is None:
             arguments.guidance_scale = guidance
-        self.fold_lora_scale(call, "joint_attention_kwargs", arguments.joint_attention_kwargs)
-        arguments.joint_attention_kwargs = None
+        if arguments.joint_attention_kwargs:
+            self.fold_lora_scale(call, "joint_attention_kwargs", arguments.joint_attention_kwargs)
+            arguments.joint_attention_kwargs = {}  # or a call with the result's settings would scale them again
 
         texts = [(call.request.prompt, arguments.prompt_2)]
         if isinstance(arguments, FluxArguments):
@@ -178,14 +178,14 @@ class FillPlanner(_Flux1Planner[FillArguments]):
     support_image_input = True
 
     def describe(self, call: Call, arguments: FillArguments) -> list[Branch]:
+        call.refuse(["masked_image_latents", "padding_mask_crop"], "does not apply to FLUX.1 Fill")
         if not call.has("mask_image"):
             raise InvalidRequestError("FLUX.1 Fill needs image and mask_image")
-        for name in filter(call.has, ["masked_image_latents", "padding_mask_crop"]):
-            raise InvalidRequestError(f"FLUX.1 Fill takes no {name}")
         target = self._target(call, arguments, masks_latents=False)
         repaint = plan_repaint(call, arguments, target.shape, strength=1.0)
         assert repaint is not None
-        return self._branches(call, arguments, [replace(target, repaint=replace(repaint, masked=False))], guidance=30.0)
+        target = replace(target, repaint=replace(repaint, keeps_unmasked=False))
+        return self._branches(call, arguments, [target], guidance=30.0)
 
 
 class KontextPlanner(_Flux1Planner[KontextArguments]):
@@ -213,6 +213,7 @@ class KontextPlanner(_Flux1Planner[KontextArguments]):
         asked = (arguments.height, arguments.width)
         arguments.height = checks.size(STRIDE)("the height at this max_area", rows * STRIDE)
         arguments.width = checks.size(STRIDE)("the width at this max_area", columns * STRIDE)
+        arguments.max_area = arguments.height * arguments.width  # so that the result's settings give this size again
         if asked != (arguments.height, arguments.width) and (call.has("height") or call.has("width")):
             call.warn(f"Kontext makes this picture {arguments.width}x{arguments.height}; see max_area")
 
