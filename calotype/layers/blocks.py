@@ -92,6 +92,7 @@ class SingleStreamBlock(Block):
         modulations = self.layers.modulations(condition)
         heads = self.layers.heads(modulations[0].normalise(hidden, slots, self.eps), batch.layout.rope)
         attended = batch.attention(self.name, *heads).flatten(1)
+        del heads  # five times the size of `hidden`, which the feed-forward can use
         if self.is_last:
             hidden = batch.targets(hidden)
             attended = batch.targets(attended)

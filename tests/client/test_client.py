@@ -141,7 +141,7 @@ def test_the_async_client_mirrors_it(client, qwen):
         ({"num_inference_steps": 0}, "num_inference_steps must be an integer from 1 to 1000"),
         ({"sigmas": [2.0]}, r"sigmas\[0\] must be a number from 0 to 1"),
         ({"latents": torch.zeros(1, 4, 64)}, r"latents must be one tensor of shape \(1, 16, 64\)"),
-        ({"prompt_embeds": torch.zeros(1, 4, 32)}, "neither prompt nor image"),
+        ({"prompt_embeds": torch.zeros(1, 4, 32)}, "give either prompt or prompt_embeds, not both"),
         ({"quality": "best"}, "quality must be 'exact' or 'fast'"),
         ({"priority": "high"}, "priority must be an integer"),
         ({"preview_every": 1}, r"needs submit\(\)"),

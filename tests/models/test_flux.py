@@ -296,7 +296,7 @@ def test_progress_and_previews_count_only_the_steps_that_run(dev):
 
 def test_fast_quality_skips_blocks_and_leaves_its_neighbour_exact(dev):
     """Random weights change much with time, so the second sigma is close enough to the first to be skipped."""
-    call = INPAINT | {"sigmas": [1.0, 0.997, 0.5, 0.2], "strength": 1}
+    call = INPAINT | {"sigmas": [1.0, 0.9997, 0.5, 0.2], "strength": 1}
     fast, exact = steering.submit_together(dev, [call | {"quality": "fast"}, call])
     assert_close(media(exact.result(PATIENCE)), expected(DEV, call))
     assert 1e-5 < np.abs(media(fast.result(PATIENCE)) - expected(DEV, call)).mean() < 0.01

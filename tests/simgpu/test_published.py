@@ -72,6 +72,7 @@ def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_
 @pytest.mark.parametrize(
     ("name", "arguments", "ceilings", "pool_gib"),
     [
+        pytest.param("flux1-dev", square(1024), Ceilings(2000, 60, 40), 0.1, marks=full),
         pytest.param("klein-4b", square(2048), Ceilings(365, 71, 20), 0.1, marks=full),
         pytest.param("klein-9b", square(2048), Ceilings(483, 121, 35), 0.1, marks=full),
         pytest.param("wan-1.3b", {}, Ceilings(667, 225, 23), 1.5, marks=full),
