@@ -15,7 +15,7 @@ def argument_prefix(branch: int) -> str:
     return f"branch{branch}_"
 
 
-class Prompt(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Prompt(Struct, frozen=True, kw_only=True, array_like=True):
     """What a text encoder reads to make `length` embedded tokens. Equal prompts share one encoding.
 
     A planner that can tokenise gives `ids`, and `kept` is the range of those that are neither template nor padding.
@@ -32,7 +32,7 @@ class Prompt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     given: bool = False
 
 
-class _Segment(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+class _Segment(Struct, frozen=True, kw_only=True, tag=True, array_like=True):
     """Neighbouring tokens that enter the transformer through the same input, or `stream`.
 
     The K/V of `stored` segments is computed once and kept in pages; they come first in a row. `clean` segments are
@@ -138,7 +138,7 @@ class Context(Struct, frozen=True):
         return f"{self.role}/{branch}"
 
 
-class Branch(Struct, frozen=True, omit_defaults=True):
+class Branch(Struct, frozen=True, array_like=True):
     """One guidance branch: its row of `segments`, of which exactly one is the `Target`, and what they refer to.
 
     `pooled` is encoded to one vector that modulates the whole row. A video that is made chunk by chunk has a row

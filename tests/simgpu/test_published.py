@@ -51,7 +51,7 @@ def qwen_engine(tmp_path_factory):
     [
         pytest.param(square(1024), Ceilings(445, 25, 47), id="1024"),
         pytest.param(square(3072), Ceilings(445, 225, 59), id="3072"),
-        pytest.param(square(2048) | {"num_images_per_prompt": 8}, Ceilings(446, 800, 63), id="eight of 2048"),
+        pytest.param(square(2048) | {"num_images_per_prompt": 8}, Ceilings(446, 800, 60), id="eight of 2048"),
         pytest.param({"image": [picture(seed) for seed in range(4)]}, Ceilings(445, 25, 49), id="four references"),
     ],
 )
@@ -72,7 +72,7 @@ def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_
 @pytest.mark.parametrize(
     ("name", "arguments", "ceilings", "pool_gib"),
     [
-        pytest.param("flux1-dev", square(1024), Ceilings(2000, 60, 40), 0.1, marks=full),
+        pytest.param("flux1-dev", square(1024), Ceilings(1002, 45, 32), 0.1, marks=full),
         pytest.param("klein-4b", square(2048), Ceilings(365, 71, 20), 0.1, marks=full),
         pytest.param("klein-9b", square(2048), Ceilings(483, 121, 35), 0.1, marks=full),
         pytest.param("wan-1.3b", {}, Ceilings(667, 225, 23), 1.5, marks=full),
