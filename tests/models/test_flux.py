@@ -262,7 +262,7 @@ def test_tiling_applies_to_the_encoder_too(dev):
         (DEV, IMAGE_TO_IMAGE | {"strength": 1.5}, "strength must be a number from 0 to 1"),
         (DEV, IMAGE_TO_IMAGE | {"image": [picture(0), picture(1)]}, "image must be one picture"),
         (DEV, IMAGE_TO_IMAGE | {"image": noise(1, 5, 64, 64)}, "image has 5 channels"),
-        (DEV, IMAGE_TO_IMAGE | {"image": noise(1, 16, 4, 4)}, "latents of another size"),
+        (DEV, IMAGE_TO_IMAGE | {"image": noise(1, 16, 4, 16)}, "latents of another size"),
         (DEV, INPAINT | {"padding_mask_crop": 2}, "output_type='pil'"),
         (DEV, INPAINT | {"padding_mask_crop": 2, "output_type": "pil", "mask_image": mask()}, "the size of image"),
         (

@@ -32,10 +32,10 @@ def encode_repaint(
         return autoencoder.posterior(pictures.pixels(picture), family.tiles_encoding(state))
 
     posterior = family.cached_picture(state, picture, "posterior", encode)  # never a draw, which has the seed in it
+    if posterior.shape[2:] != tuple(side * size for side, size in zip(picture.shape, autoencoder.patch, strict=True)):
+        raise InvalidRequestError(f"{picture.argument} holds latents of another size than height and width call for")
     draws = [autoencoder.tokens(posterior, generator if repaint.samples else None) for generator in state.generators]
     encoded = {_SOURCE: torch.cat(draws).to(family.latent_dtype or family.dtype)}
-    if encoded[_SOURCE].shape[1] != picture.length:
-        raise InvalidRequestError(f"{picture.argument} holds latents of another size than height and width call for")
     if repaint.keeps_unmasked:
         # The mask may vary within a token, so it is made at the size of the latents and cut up like them.
         mask = F.interpolate(pictures.mask(picture), posterior.shape[-2:])

@@ -108,18 +108,19 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
         given = self.given_prompt(call, branch, text)
         mask = self.given_mask(call, f"{name}_embeds_mask", given)
         segments: list[SegmentSpec] = []
+        position = embedded = 0
         if given is not None:
             if references:
                 raise InvalidRequestError(f"{name}_embeds does not go with image")
             # Masked tokens are dropped, but still take a position.
             for start, stop in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist():
-                segments.append(_text(start, int(mask[:start].sum()), stop - start))
+                segments.append(_text(start, embedded, stop - start))
+                embedded += stop - start
             return given, segments, given.length
 
         ids = self._tokenise(name, text or " ", len(references))
         (slot,) = self._tokenizer.encode(_IMAGE_SLOT)
         pictures = iter(references)
-        position = embedded = 0
         for is_slot, tokens in itertools.groupby(ids[self._system_len :], lambda token: token == slot):
             if is_slot:
                 picture = next(pictures)
