@@ -63,7 +63,7 @@ def test_qwen(qwen_engine, arguments, ceilings):
 def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_engine):
     usual = count_request(qwen_engine)["pool_gib"]
     grown = count_request(qwen_engine, image=[picture(seed) for seed in range(10)])
-    shrunk = count_request(qwen_engine, num_images_per_prompt=16, **square(2048))
+    shrunk = count_request(qwen_engine, num_images_per_prompt=16, **square(2304))
     assert grown["ok"] and shrunk["ok"]
     assert shrunk["pool_gib"] < 0.1 < usual < grown["pool_gib"]
     assert count_request(qwen_engine)["pool_gib"] == usual
