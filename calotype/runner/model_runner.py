@@ -133,13 +133,14 @@ class DiffusionModelRunner:
         rows = self.batch_builder.rows(states)
         if not rows:
             return {}
-        expert = self.native.expert(states[0])
-        transformer = self.native[expert]
+        family = self.native
+        expert = family.expert(states[0])
+        transformer = family[expert]
         if any(state.sampling.quality == "fast" for state in states) and len(transformer.blocks) > 1:
             targets = self.block_skipper.predict(rows, expert, transformer)
         else:
             with self.batch_builder.build(rows, transformer) as batch:
-                targets = self.grid.sequence.join(self.native.denoise_step(batch, expert), batch.layout.rank_targets)
+                targets = self.grid.sequence.join(family.denoise_step(batch, expert), batch.layout.rank_targets)
         return split_predictions(rows, targets)
 
     def decode(self, state: DiffusionRequestState) -> Decoded:

@@ -15,9 +15,6 @@ from calotype.models.base.state import DiffusionRequestState
 Predictions = dict[tuple[str, int], Tensor]
 """By request id and guidance branch, each [outputs, tokens, width]."""
 
-# A request has the same rows step after step. As the same objects they are checked once, and compare at once.
-_attention_row = functools.lru_cache(4096)(DiffusionPagedAttentionRow)
-
 
 @dataclass(slots=True)
 class Row:
@@ -49,7 +46,7 @@ def rows_of(family: NativeFamily, state: DiffusionRequestState, sequence: Sequen
 
     is_chunked = bool(state.plan.chunks)
     if is_chunked and prefix:  # the history must not see the target's zero keys, so it gets a row of its own
-        history = _attention_row(state.request_id, prefix_len, prefix_len, number, read_context_id=contexts)
+        history = _attention_row(state.request_id, number, 0, prefix_len, contexts, store=True, zero_keys=0)
         yield Row(state, branch, owner, history, prefix, origin=0, writes_pages=True)
         start = prefix_len
         prefix = []
@@ -58,20 +55,34 @@ def rows_of(family: NativeFamily, state: DiffusionRequestState, sequence: Sequen
     zero_keys = family.zero_keys(target_len)
     outputs = [owner] if is_chunked else range(_num_outputs(state))
     for output in outputs:
-        attention = _attention_row(
-            state.request_id,
-            query_len=end - start,
-            seq_len=end,
-            sequence_id=number,
-            kv_start_pos=start,
-            read_context_id=contexts,
-            store=not is_chunked,
-            num_zero_keys=zero_keys,
-        )
+        attention = _attention_row(state.request_id, number, start, end, contexts, not is_chunked, zero_keys)
         segments = prefix + family.step_segments(state, branch, output)
         yield Row(state, branch, output, attention, segments, 0 if prefix else prefix_len, writes_pages=bool(prefix))
         start = prefix_len
         prefix = []
+
+
+@functools.lru_cache(4096)
+def _attention_row(
+    request_id: str,
+    sequence_id: int,
+    start: int,
+    end: int,
+    contexts: str | tuple[str, ...] | None,
+    store: bool,
+    zero_keys: int,
+) -> DiffusionPagedAttentionRow:
+    """A request has the same rows step after step. As the same objects they are checked once, and compare at once."""
+    return DiffusionPagedAttentionRow(
+        request_id,
+        query_len=end - start,
+        seq_len=end,
+        sequence_id=sequence_id,
+        kv_start_pos=start,
+        read_context_id=contexts,
+        store=store,
+        num_zero_keys=zero_keys,
+    )
 
 
 def lengths_now(state: DiffusionRequestState, sequence: SequenceAllocation) -> tuple[int, int]:

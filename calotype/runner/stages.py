@@ -59,7 +59,10 @@ class StageGuard:
             if fault is not None:
                 faults[state.request_id] = fault
         for of_rank in reversed(self._runner.grid.control.gather_values(faults)):  # so the lowest rank's stands
-            faults |= {request_id: Fault(*fault) for request_id, fault in of_rank.items()}
+            for request_id, fault in of_rank.items():
+                faults[request_id] = Fault(*fault)
+        if not faults:
+            return list(states)
         for state in states:
             if state.request_id in faults:
                 report.fail(state, faults[state.request_id])

@@ -174,9 +174,12 @@ class StepRunner:
             state.peak_memory_mb = max(state.peak_memory_mb, peak)
             report.entries[state.request_id] = RunnerOutput(state.request_id, state.step_index)
             every = state.sampling.preview_every
-            if state.denoise_completed and may_defer and decoding.is_large_decode(state):
+            if not state.denoise_completed:
+                if every and (state.step_index - state.sampling.step_index) % every == 0:
+                    due.append(state)
+            elif may_defer and decoding.is_large_decode(state):
                 deferred.append(state)
-            elif state.denoise_completed or (every and (state.step_index - state.sampling.step_index) % every == 0):
+            else:
                 due.append(state)
         if due:
             self._decode(due, predictions, report)
