@@ -8,7 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import calotype
-from tests.support import LONG, PATIENCE, SMALL, STEP_TIMEOUT, assert_serves, eventually, is_gone, steering
+from calotype.config import DiffusionConfig
+from calotype.engine.startup import _own_request
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.models.registry import planner_class
+from tests.support import LONG, PATIENCE, SMALL, STEP_TIMEOUT, assert_serves, checkpoint, eventually, is_gone, steering
 
 full = pytest.mark.full
 CAUSES = {"raise": "RuntimeError: injected fault", "exit": "exited with status 7", "hang": "hung"}
@@ -50,6 +54,19 @@ def test_a_fault_in_warm_up_is_raised_with_rank_phase_and_cause(qwen, private_tm
     assert "while warming up" in message
     assert CAUSES[action] in message
     assert private_tmp.remains() == []
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen-image-2.1", "flux1", "flux1-kontext", "flux1-fill", "flux2-klein", "flux2-klein-kv", "wan", "anyflow-far"],
+)
+def test_the_engines_own_requests_warn_of_nothing(family, caplog):
+    model = Checkpoint(checkpoint(family))
+    planner = planner_class(model.pipeline)(model, DiffusionConfig(str(model.path)))
+    caplog.clear()
+    _own_request(planner, "warm-up", planner.warmup_arguments(), side=64)
+    _own_request(planner, "size", planner.heavy_arguments(), side=1024)
+    assert caplog.messages == []
 
 
 def test_restarts_back_off_and_then_every_caller_gets_the_cause(qwen, private_tmp):

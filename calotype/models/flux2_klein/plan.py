@@ -83,6 +83,9 @@ class KleinKVPlanner(SegmentPlanner[KleinKVArguments]):
         self.mlp_widths = (self._model.inner,)
         self.text_width = self._model.joint_attention_dim
 
+    def warmup_arguments(self) -> dict[str, Any]:
+        return super().warmup_arguments() | {"max_sequence_length": 64}  # room for the chat template
+
     def describe(self, call: Call, arguments: KleinKVArguments) -> list[Branch]:
         references = [_reference(picture, index) for index, picture in enumerate(call.pictures("image"))]
         rows, columns = references[0].shape if references else (_USUAL_SIDE // STRIDE,) * 2
