@@ -66,15 +66,20 @@ class Replica:
         return self.health is Health.READY
 
     @property
-    def is_busy(self) -> bool:
+    def _owes_answer(self) -> bool:
         return bool(self.in_flight or self.owed_replies)
+
+    @property
+    def is_occupied(self) -> bool:
+        """Whether a new request would have to wait. A step that only tells the workers what has ended is no wait."""
+        return not self.is_ready or bool(self.owed_replies) or self._running_step() is not None
 
     @property
     def deadline(self) -> float:
         """When it will count as hung or, if it is down, when it may start."""
         if self.health is Health.READY:
             oldest = min(self._decoding.values(), default=math.inf)
-            if self.is_busy:
+            if self._owes_answer:
                 oldest = min(oldest, self._since)
             return oldest + self._config.step_timeout
         if self.health is Health.STARTING:
@@ -182,7 +187,7 @@ class Replica:
 
     def _must_poll(self) -> bool:
         """Workers report the end of a load only when they answer a step."""
-        return self.scheduler.transfers.in_flight and not self.is_busy
+        return self.scheduler.transfers.in_flight and not self._owes_answer
 
     def schedule(self) -> DiffusionSchedulerOutput | None:
         """The next scheduler step, unless it has nothing to tell the workers."""
@@ -201,7 +206,7 @@ class Replica:
         self.in_flight.append(output)
 
     def _send_work(self, message: Step | Rpc) -> None:
-        if not self.is_busy:  # the time until it counts as hung starts now
+        if not self._owes_answer:  # the time until it counts as hung starts now
             self._since = time.monotonic()
         self._executor.broadcast(self.workers, message)
 

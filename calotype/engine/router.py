@@ -85,7 +85,7 @@ class RequestRouter:
         for idle in self._replicas:
             if not idle.is_ready or idle.scheduler.has_requests():
                 continue
-            occupied = [replica for replica in self._replicas if replica.is_busy or not replica.is_ready]
+            occupied = [replica for replica in self._replicas if replica.is_occupied]
             queues = [replica.scheduler for replica in occupied if replica.scheduler.num_waiting]
             busiest = max(queues, key=lambda scheduler: scheduler.backlog, default=None)
             if busiest and (request := busiest.give_away_waiting()):

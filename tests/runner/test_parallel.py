@@ -196,6 +196,32 @@ class TestReplicas:
             assert not slow.done()
             slow.abort()
 
+    def test_a_request_that_follows_at_once_stays_with_its_prefix(self, client):
+        call = EDIT | {"prompt": "again", "image": picture(70)}
+        client.collective_rpc("ping")  # so that the gate catches nothing of an earlier request
+        with steering.hold("free_pages") as gate:
+            client.generate(**call)
+            gate.wait()
+            (holder,) = ranks_that_reached("step")
+            second = client.submit(**call)
+            eventually(lambda: second.done() or any(map(client.stats().get, ("running", "waiting"))))
+            client.stats()  # by now the engine has had its chance to move it
+        second.result(PATIENCE)
+        assert ranks_that_reached("step") == [holder]
+
+    def test_an_idle_replica_takes_over_a_waiting_request(self, client, model):
+        with steering.hold("step", prompt="stuck") as stuck_gate:
+            stuck = client.submit("stuck", **SMALL)
+            stuck_gate.wait()
+            with steering.hold("step", prompt="long") as long_gate:
+                long = client.submit("long", **LONG)
+                long_gate.wait()
+                waiting = client.submit("waiting", seed=1, **SMALL)  # behind the shorter job
+                eventually(lambda: client.stats()["waiting"])
+                steering.abort(client, long)
+            assert_close(waiting.result(PATIENCE).images, oracle(model, "waiting", seed=1, **SMALL))
+            assert not stuck.done()
+
     def test_a_transferred_prefix_runs_no_prefill(self, client, model):
         with busy_holder(client, 10) as (call, holder):
             before = client.stats()["kv_pages_received"]

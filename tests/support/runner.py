@@ -12,6 +12,7 @@ import torch
 import zmq
 
 from calotype.runner import DiffusionModelRunner, collective
+from calotype.runner.kv_pool import KVPool
 from tests.support import eventually
 from tests.support.steering import LOG, Call, Order, Terms
 
@@ -29,7 +30,10 @@ class SteeredRunner(DiffusionModelRunner):
 
     def load_model(self, checkpoint, announce):
         self._reach("load")
-        return super().load_model(checkpoint, announce)
+        loaded = super().load_model(checkpoint, announce)
+        if self.kv_pool is not None:
+            self.kv_pool.remove = self._free_pages
+        return loaded
 
     def encode(self, state, inputs):
         self._reach("encode", [state])
@@ -57,6 +61,10 @@ class SteeredRunner(DiffusionModelRunner):
     def read_pages(self, pool, pages):
         self._reach("read_pages", pages=len(pages))
         return super().read_pages(pool, pages)
+
+    def _free_pages(self, request_ids):
+        self._reach("free_pages")
+        KVPool.remove(self.kv_pool, request_ids)
 
     def check_device(self):
         if self._device_is_spoilt:

@@ -31,7 +31,7 @@ LOG = "log"
 
 # A worker reaches a stage just before the work of that name, and "encoded" and "decoded" just after it.
 # A pipeline with its own loop reaches "step" once it has reported one. "echo" is a collective call.
-Stage = Literal["load", "encode", "encoded", "step", "decode", "decoded", "read_pages", "echo"]
+Stage = Literal["load", "encode", "encoded", "step", "decode", "decoded", "read_pages", "free_pages", "echo"]
 Action = Literal[
     "wait",
     "raise",
