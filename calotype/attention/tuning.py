@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib
-import logging
 import os
 import statistics
 import warnings
@@ -15,13 +14,15 @@ import torch
 from torch import Tensor
 
 import calotype
+from calotype.atomic import write_file
 from calotype.attention import ops
 from calotype.attention.interface import AttentionBackend
 from calotype.attention.samples import AttentionSample, AttentionShape, run_chains
 from calotype.attention.torch_backend import TorchBackend
 from calotype.errors import InvalidRequestError, describe
+from calotype.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Candidates = Mapping[str, Callable[[], AttentionBackend]]
 """How to build each backend, by name and in order of preference."""
@@ -140,7 +141,7 @@ def _record_path(shape: AttentionShape, device: torch.device) -> Path:
 
 
 def _recall(record: Path) -> dict[str, float]:
-    """Nothing if the record is missing or cut short, as it is while another worker writes it."""
+    """Nothing if the record is missing or damaged."""
     try:
         return msgspec.json.decode(record.read_bytes(), type=dict[str, float])
     except (OSError, msgspec.DecodeError):
@@ -150,4 +151,4 @@ def _recall(record: Path) -> dict[str, float]:
 def _remember(record: Path, timings: Mapping[str, float]) -> None:
     with contextlib.suppress(OSError):  # without a cache folder, every start measures
         record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_bytes(msgspec.json.encode(timings))
+        write_file(record, msgspec.json.encode(timings))

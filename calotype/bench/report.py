@@ -1,10 +1,13 @@
 """A benchmark's report as text, JSON and a plot."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+
+from calotype.atomic import write_file
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -58,7 +61,7 @@ def write(report: dict[str, Any], folder: Path) -> None:
     """`report.json` and `report.png`."""
     from matplotlib.figure import Figure
 
-    (folder / "report.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    write_file(folder / "report.json", msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     workloads = report["workloads"]
     figure = Figure(figsize=(1 + 2.4 * len(workloads), 5), layout="constrained")
     figure.suptitle(report["model"])
@@ -72,4 +75,6 @@ def write(report: dict[str, Any], folder: Path) -> None:
         column[0].set_title(workload)
     grid[0, 0].set_ylabel("mean latency, s")
     grid[1, 0].set_ylabel("requests per second")
-    figure.savefig(folder / "report.png")
+    chart = io.BytesIO()
+    figure.savefig(chart, format="png")
+    write_file(folder / "report.png", chart.getvalue())

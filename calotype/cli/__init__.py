@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from calotype import __version__
 from calotype.errors import CalotypeError
+from calotype.logs import one_line
 
 COMMANDS = {
     "generate": "make pictures, video or audio from prompts",
@@ -48,7 +49,7 @@ def _run(run: Callable[[argparse.Namespace], int], parsed: argparse.Namespace) -
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (CalotypeError, OSError) as error:
-        print("calotype: error:", " ".join(str(error).split()), file=sys.stderr)
+        print("calotype: error:", one_line(" ".join(str(error).split())), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("calotype: interrupted", file=sys.stderr)

@@ -15,6 +15,7 @@ import calotype
 from calotype.cli.options import add_engine_options, engine_options, phase_printer, positive_integer
 from calotype.config import DiffusionConfig
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError
+from calotype.logs import one_line
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -114,7 +115,7 @@ async def _generate(
             await asyncio.gather(*(make(index, bar) for index in range(len(prompts))))
     for message, failed in failures.items():
         which = "" if len(failed) == len(prompts) else f"for {', '.join(failed)}: "
-        print(f"calotype: error: {which}{' '.join(message.split())}", file=sys.stderr)
+        print(f"calotype: error: {which}{one_line(' '.join(message.split()))}", file=sys.stderr)
     return 1 if failures else 0
 
 

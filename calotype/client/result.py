@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from calotype.atomic import write_file
 from calotype.client import files
 from calotype.errors import InvalidRequestError
 
@@ -52,8 +53,7 @@ class Result:
             else:
                 content = files.encode_audio(_as_array(output), int(self.rate or 0))
             target.parent.mkdir(parents=True, exist_ok=True)
-            with target.open("wb" if overwrite else "xb") as file:
-                file.write(content)
+            write_file(target, content, overwrite=overwrite)
         return paths
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import threading
 import time
@@ -22,10 +21,11 @@ from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError,
 from calotype.ipc import memfd, process
 from calotype.ipc.messages import Broken, DecodeDone, FromWorker, Loaded, Phase, Reply, Rpc, StepDone, StepProgress
 from calotype.ipc.sockets import Mailbox
+from calotype.logs import get_logger
 from calotype.scheduler import BaseScheduler, Capacity
 
-logger = logging.getLogger(__name__)
-startup_logger = logging.getLogger("calotype.startup")
+logger = get_logger(__name__)
+startup_logger = get_logger("calotype.startup")
 
 T = TypeVar("T")
 

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import logging
 import re
 import time
 import warnings
@@ -28,13 +27,14 @@ from calotype.handle import TensorHandle
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
+from calotype.logs import get_logger
 from calotype.models.registry import choose_planner
 from calotype.outputs import DiffusionOutput, RequestOutput
 from calotype.plugins import import_class
 from calotype.request import DiffusionRequest
 from calotype.scheduler import BaseScheduler, RequestScheduler, StepScheduler
 
-logger = logging.getLogger("calotype.engine")
+logger = get_logger("calotype.engine")
 
 _STANDARD_RUNNER = "calotype.runner.DiffusionModelRunner"
 _SHARED_FIELDS = {field.name for field in dataclasses.fields(RequestOutput)} - {"request_id", "metrics"}

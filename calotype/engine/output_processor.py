@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,11 +10,12 @@ from typing import Any
 
 from calotype.ipc.messages import StepDone, StepProgress
 from calotype.ipc.stream import Stream
+from calotype.logs import get_logger
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest
 from calotype.scheduler import BaseScheduler, DiffusionSchedulerOutput
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _UNREAD_PREVIEWS = 8
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -1,18 +1,18 @@
 """Which replica runs each request, and whether a request that did not succeed runs again."""
 
-import logging
 from collections.abc import Collection, Iterable, Sequence
 
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Health, Replica
 from calotype.errors import GenerationError, InvalidRequestError
+from calotype.logs import get_logger
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest
 from calotype.scheduler import DiffusionRequestStatus as Status
 from calotype.scheduler.kv_transfer import PinnedBlocks
 from calotype.scheduler_output import SenderInfo
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class RequestRouter:

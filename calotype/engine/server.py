@@ -51,10 +51,11 @@ from calotype.ipc.messages import (
     Welcome,
 )
 from calotype.ipc.sockets import bind_router, check_socket_path
+from calotype.logs import get_logger
 from calotype.outputs import RequestOutput, handles_of
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _FAREWELL_MILLISECONDS = 500
 _INTAKE_THREADS = 8

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,12 @@ from calotype.inputs.planner import Planner
 from calotype.ipc import export
 from calotype.ipc.messages import Rpc
 from calotype.kv import pages_for
+from calotype.logs import get_logger
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
 from calotype.scheduler import Capacity
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # (token budget, tokens from which a forward is efficient). Matrix products saturate a core at a few dozen rows
 # and a large GPU at about a thousand; beyond the budget, batching only makes everyone wait.

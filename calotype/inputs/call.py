@@ -1,7 +1,6 @@
 """A request while it is being planned, with checked access to its pictures and tensors."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,10 @@ from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
 from calotype.inputs.hashing import digest
+from calotype.logs import get_logger
 from calotype.request import DiffusionRequest, LoRAFile
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 ReadArray = Callable[[TensorHandle], np.ndarray]
 

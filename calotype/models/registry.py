@@ -1,13 +1,12 @@
 """Which family serves which diffusers pipeline."""
 
-import logging
-
 from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.planner import Planner
+from calotype.logs import get_logger
 from calotype.plugins import import_class
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 PLANNERS = {
     "QwenImage21Pipeline": "calotype.models.qwen_image.plan.QwenImagePlanner",

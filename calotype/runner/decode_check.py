@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from typing import NamedTuple
 
 import torch
 
 from calotype.errors import GenerationError
+from calotype.logs import get_logger
 from calotype.models.base.family import NativeFamily, present
 from calotype.models.base.state import DiffusionRequestState
 from calotype.request import DiffusionSamplingParams
@@ -16,7 +16,7 @@ from calotype.runner import device as devices
 from calotype.runner.decoding import BackgroundDecoder
 from calotype.runner.faults import describe_outputs
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _BYTES_PER_OUTPUT_PIXEL = 64  # four channels of float32, in the few copies that joining and converting them makes
 _ESTIMATE_HEADROOM = 1.25

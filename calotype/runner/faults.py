@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from typing import NamedTuple
 
 from calotype.errors import CalotypeError, describe, error_name
+from calotype.logs import get_logger
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionSamplingParams
 from calotype.runner.device import is_out_of_memory
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _LONGEST_CAUSE = 1000  # a compiler's errors run to pages, and the log has them whole
 _ADVICE = {

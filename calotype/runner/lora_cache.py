@@ -1,6 +1,5 @@
 """The LoRAs that a worker has loaded, and which of them are in effect."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,10 +11,11 @@ from calotype.inputs.lora_files import fingerprint
 from calotype.layers.linear import Linear, LinearPart, Weight
 from calotype.layers.lora import AppliedLoRAs, LoRA
 from calotype.loader.lora import LoRATensors, refuse
+from calotype.logs import get_logger
 from calotype.models.base.family import NativeFamily
 from calotype.request import LoRAFile
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class LoRACache:

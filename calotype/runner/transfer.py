@@ -1,6 +1,5 @@
 """Pulls prefix pages from another replica's pool, beside this replica's steps."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,12 +13,13 @@ from torch import Tensor
 from calotype.handle import TensorHandle
 from calotype.ipc import process, tensors
 from calotype.kv import ContextAllocation, DiffusionKVMetadata, SequenceAllocation
+from calotype.logs import get_logger
 from calotype.runner import device as devices
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.parallel import RankGrid
 from calotype.scheduler_output import DiffusionSchedulerOutput, KVLoad, kv_load_id
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _POLL_SECONDS = 0.02
 _PAGES_AT_ONCE = 4

@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import logging
 import os
 import threading
 import time
@@ -32,6 +31,7 @@ from calotype.ipc.messages import (
     ToWorker,
 )
 from calotype.ipc.sockets import connect_dealer
+from calotype.logs import get_logger
 from calotype.models.base.family import NativeFamily
 from calotype.outputs import handles_of
 from calotype.plugins import import_class
@@ -41,7 +41,7 @@ from calotype.runner.pipeline_runner import PipelineRunner
 from calotype.runner.stages import ForwardFailedAloneError
 from calotype.runner.step_runner import StepRunner
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class Worker:

@@ -1,7 +1,6 @@
 """The routes. They run behind the `Middleware`."""
 
 import asyncio
-import logging
 import time
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from calotype import __version__
 from calotype.errors import CalotypeError
+from calotype.logs import get_logger
 from calotype.serve import errors, replies
 from calotype.serve.arguments import to_arguments
 from calotype.serve.errors import ApiError
@@ -23,7 +23,7 @@ from calotype.serve.schema import Edit, ErrorBody, Generation, Health, ImageRequ
 from calotype.serve.service import Service
 from calotype.serve.store import Store
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _Documented = dict[int | str, dict[str, Any]]
 _ERRORS: _Documented = {"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}}

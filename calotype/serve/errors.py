@@ -1,7 +1,6 @@
 """Every failure as OpenAI's error object, with its status and without the server's paths."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping
 
@@ -11,9 +10,10 @@ from starlette.exceptions import HTTPException
 
 from calotype.config import unknown_name
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError
+from calotype.logs import get_logger
 from calotype.serve.schema import ImageRequest
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w/:])/[^\s'\"/]+/[^\s'\",;:]*")
 _MAX_MESSAGE = 1000  # messages quote what the caller sent

@@ -11,11 +11,12 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from calotype.client import AsyncJob
+from calotype.logs import get_logger
 from calotype.serve.errors import ApiError
 from calotype.serve.metrics import Metrics
 from calotype.serve.options import MIB, HttpOptions
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 HEALTH = "/health"
 EDITS = "/v1/images/edits"

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import ipaddress
-import logging
 import socket
 from collections.abc import Generator
 
 import uvicorn
 
 from calotype.errors import InvalidRequestError
+from calotype.logs import get_logger
 from calotype.serve.app import make_app
 from calotype.serve.metrics import Metrics
 from calotype.serve.middleware import Middleware
@@ -17,7 +17,7 @@ from calotype.serve.options import MIB, HttpOptions
 from calotype.serve.service import Service
 from calotype.serve.store import Store
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _LAST_FETCH_SECONDS = 5
 _LAST_WORDS_SECONDS = 5

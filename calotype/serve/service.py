@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import signal
 from typing import Any, Literal, Protocol
 
 from calotype.client import AsyncClient
 from calotype.errors import CalotypeError
+from calotype.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 State = Literal["loading", "ready", "asleep", "draining", "failed"]
 

@@ -1,6 +1,5 @@
 """FLUX.1 around its transformer: two text encoders, and what Fill sees beside the latents."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from calotype.layers.positions import patchify
 from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.loader.lora import Complain, LoRATensors
+from calotype.logs import get_logger
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
@@ -21,7 +21,7 @@ from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.segments import Prompt, SegmentSpec
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class Flux(SegmentFamily):

@@ -1,0 +1,31 @@
+"""Writing a file whole or not at all."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+
+def write_file(path: Path, content: bytes, *, overwrite: bool = True) -> None:
+    """Write beside `path` and then rename, so that a full disk leaves the old file and no part of the new."""
+    target = Path(os.path.realpath(path))  # a link stays a link
+    if overwrite and path.exists() and not _can_replace(target):
+        path.write_bytes(content)
+        return
+    draft = target.with_name(f".calotype-{secrets.token_hex(8)}.part")
+    try:
+        draft.write_bytes(content)
+        if not overwrite:
+            path.touch(exist_ok=False)  # takes the name, also on file systems without hard links
+        elif target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _can_replace(target: Path) -> bool:
+    """Not a pipe or a device, a file that is write-protected, or one in a folder that is."""
+    return target.is_file() and os.access(target, os.W_OK) and os.access(target.parent, os.W_OK)
