@@ -78,6 +78,8 @@ class DiffusionConfig:
     diffusion_model_runner_cls: str | None = None
     engine_backend: Any = "default"
     fused_chains: bool = True
+    max_held_mb: int = 16_384
+    download_timeout: float = 1800.0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,5 +1,9 @@
 """The errors that callers see."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 
 class CalotypeError(Exception):
     """Base of every error that Calotype raises on purpose."""
@@ -10,7 +14,7 @@ class InvalidRequestError(CalotypeError, ValueError):
 
 
 class QueueFullError(CalotypeError):
-    """The engine already holds `max_queue_size` requests. Try again later."""
+    """There is no room for the request now: for one more, or for its inputs. Try again later."""
 
 
 class DiffusionRequestAbortedError(CalotypeError):
@@ -50,6 +54,22 @@ def error_name(error: BaseException) -> str:
 def rebuild_error(name: str | None, message: str) -> Exception:
     """The inverse of `error_name`."""
     return _BY_NAME.get(name or "", GenerationError)(message)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the host has run out of something, which is no fault of the caller's."""
+    shortages = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in shortages)
+
+
+@contextlib.contextmanager
+def refusing_on_shortage(who: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        if is_shortage(error):
+            raise QueueFullError(f"{who} has no room for this request ({describe(error)}); try again later") from error
+        raise
 
 
 def describe(error: BaseException) -> str:

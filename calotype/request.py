@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,13 @@ from calotype.kv import DiffusionKVRequest
 from calotype.segments import Branch
 
 Inputs = dict[str, TensorHandle | list[TensorHandle]]
+
+
+def all_handles(inputs: Inputs) -> list[TensorHandle]:
+    handles = []
+    for value in inputs.values():
+        handles += value if isinstance(value, list) else [value]
+    return handles
 
 
 @dataclass
@@ -125,6 +132,7 @@ class DiffusionRequest:
     batch_compatibility_key: tuple[Any, ...] | None = None
     diffusion_kv_requests: tuple[DiffusionKVRequest, ...] = ()
     kv_sender_info: dict[str, Any] | None = None
+    client_id: int | None = None  # whose budget it counts against; None is the program that hosts the engine
 
     @property
     def total_steps(self) -> int:
@@ -136,3 +144,11 @@ class DiffusionRequest:
         """The input `name` as a list, empty if it was not given."""
         value = self.inputs.get(name, [])
         return value if isinstance(value, list) else [value]
+
+    def with_handles(self, replace: Callable[[str, int, TensorHandle], TensorHandle]) -> DiffusionRequest:
+        """A copy with `replace(name, index, handle)` in place of each input."""
+        inputs: Inputs = {}
+        for name, value in self.inputs.items():
+            handles = [replace(name, index, handle) for index, handle in enumerate(self.handles(name))]
+            inputs[name] = handles if isinstance(value, list) else handles[0]
+        return dataclasses.replace(self, inputs=inputs)

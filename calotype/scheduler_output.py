@@ -62,7 +62,10 @@ class KVPrefetchJob(TypedDict):
 
 @dataclass(frozen=True)
 class KVLoad:
-    """Copy `source_pages` of another replica into `target_pages`, for one sequence or context."""
+    """Copy `source_pages` of another replica into `target_pages`, for one sequence or context.
+
+    From `deadline` on, which is a `time.monotonic()`, the source pages may hold something else.
+    """
 
     load_id: str
     kv_sender_info: SenderInfo
@@ -70,6 +73,7 @@ class KVLoad:
     target_group: int
     source_pages: tuple[int, ...]
     target_pages: tuple[int, ...]
+    deadline: float
 
 
 def kv_load_id(allocation_generation: int, position: int) -> str:

@@ -76,8 +76,8 @@ class Picture(Grid, frozen=True, kw_only=True):
     """The caller's picture number `index` of `argument`, after the VAE.
 
     `key` names its pixels, or is empty if it must not be cached. With a `size` of (height, width), it is resized
-    to that and cropped to whole tokens. Without, it is stretched to the grid. A picture that is encoded in two
-    ways needs another `label` for the second.
+    to that and cropped to whole tokens. Without, it is stretched to the grid. It is first converted to `mode`, if
+    any. A picture that is encoded in two ways needs another `label` for the second.
     """
 
     argument: str = "image"
@@ -85,6 +85,7 @@ class Picture(Grid, frozen=True, kw_only=True):
     key: bytes = b""
     size: tuple[int, int] | None = None
     label: str = "reference"
+    mode: str | None = "RGB"
 
     @property
     def name(self) -> str:

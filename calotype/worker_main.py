@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 
 from calotype.ipc import process
@@ -11,6 +12,7 @@ def main() -> None:
     address, identity, engine_pid, device, attention_backend = sys.argv[1:]
     process.die_with_parent(int(engine_pid))
     process.set_up_child(f"worker {identity.partition('-')[0]}")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, and the engine drains first
     gc.disable()  # imports make millions of lasting objects; the worker turns it on again once loaded
 
     import torch

@@ -23,10 +23,10 @@ MAY_IMPORT = {
     "runner": {"models", "inputs", "layers", "loader", "attention", "ipc"},
     "engine": {"scheduler", "ipc", "inputs", "models"},
     "client": {"ipc"},
-    "serve": {"client"},
+    "serve": {"client", "ipc"},
     "bench": {"client", "inputs", "loader", "ipc"},
 }
-ENTRY_POINTS = {"__init__.py", "__main__.py", "worker_main.py"}
+ENTRY_POINTS = {"__init__.py", "__main__.py", "worker_main.py", "download_main.py"}
 
 
 def layer_of(module):

@@ -6,20 +6,24 @@ import logging
 import os
 import stat
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_number
+from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_integer, positive_number
 from calotype.errors import CalotypeError, InvalidRequestError
 from calotype.serve.options import HttpOptions
 
 KEY_VARIABLE = "CALOTYPE_API_KEY"
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
-_PLAIN_HTTP_OPTIONS = {
+_PLAIN_HTTP_OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
     "host": (str, "the address to listen on"),
     "port": (int, "0 takes any free port"),
-    "max_body_mb": (float, "the largest request, in MiB"),
-    "max_stored_mb": (float, "the memory for pictures that are returned by URL, in MiB"),
-    "url_seconds": (float, "how long such a picture is kept"),
+    "max_body_mb": (positive_number, "the largest request, in MiB"),
+    "max_buffered_mb": (positive_number, "all uploads and unsent responses together, in MiB"),
+    "max_connections": (positive_integer, "open connections, and at most half of `ulimit -n`"),
+    "stall_seconds": (positive_number, "how long a caller may take over its headers, or pause in a body"),
+    "max_stored_mb": (positive_number, "the memory for pictures that are returned by URL, in MiB"),
+    "url_seconds": (positive_number, "how long such a picture is kept"),
 }
 
 
@@ -34,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (kind, meaning) in _PLAIN_HTTP_OPTIONS.items():
         http.add_argument(
             flag_of(name),
-            type=positive_number if kind is float else kind,
+            type=kind,
             metavar="TEXT" if kind is str else "N",
             help=f"{meaning} (default: {vars(HttpOptions)[name]})",
         )

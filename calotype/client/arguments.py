@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from calotype.client.pictures import load_picture
+from calotype.client.pictures import PictureSource
 from calotype.config import unknown_name
-from calotype.errors import InvalidRequestError
+from calotype.errors import InvalidRequestError, refusing_on_shortage
 from calotype.handle import TensorHandle
 from calotype.ipc import export
-from calotype.ipc.messages import ModelInfo
+from calotype.ipc.messages import CheckRoom, ModelInfo
 from calotype.request import Inputs
 
 _USE_EVENTS = "use submit() and iterate over the job's events"
@@ -29,9 +29,31 @@ _LORA_SCALE_CARRIERS = ("attention_kwargs", "joint_attention_kwargs", "cross_att
 _LISTS_OF_NUMBERS = ("sigmas", "timesteps", "chunk_partition")
 
 
-def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict[str, Any], Inputs]:
+class BulkyArguments:
+    """A call's pictures and tensors, checked but not yet decoded or copied."""
+
+    def __init__(self, by_name: dict[str, Any]) -> None:
+        self._by_name = by_name
+        self._items = [item for value in by_name.values() for item in (value if isinstance(value, list) else [value])]
+        self.nbytes = sum(item.nbytes for item in self._items)
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def check_room_message(self) -> CheckRoom:
+        in_host_memory = [item for item in self._items if not (_is_tensor(item) and item.is_cuda)]
+        return CheckRoom(0, sum(item.nbytes for item in in_host_memory), len(in_host_memory))
+
+    def export(self) -> Inputs:
+        inputs: Inputs = {}
+        for name, value in self._by_name.items():
+            inputs[name] = [_export(name, item) for item in value] if isinstance(value, list) else _export(name, value)
+        return inputs
+
+
+def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict[str, Any], BulkyArguments]:
     plain: dict[str, Any] = {}
-    inputs: Inputs = {}
+    inputs: dict[str, Any] = {}
     for name, value in arguments.items():
         _check_name(name, info)
         many = isinstance(value, list | tuple)
@@ -43,9 +65,9 @@ def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict
                 limit = max(limit, info.config.max_frames)
             if len(value) > limit:
                 raise InvalidRequestError(f"{name} has {len(value)} items and max_references is {limit}")
-            inputs[name] = [_export(name, f"{name}[{index}]", item, info) for index, item in enumerate(value)]
+            inputs[name] = [_checked(name, f"{name}[{index}]", item, info) for index, item in enumerate(value)]
         elif _is_bulky(name, value):
-            inputs[name] = _export(name, name, value, info)
+            inputs[name] = _checked(name, name, value, info)
         elif name == "lora":
             plain[name] = to_plain(name, _absolute_paths(value))
         else:
@@ -55,7 +77,7 @@ def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict
 
         if not torch.cuda.is_available():
             raise InvalidRequestError("output_device='cuda' needs a GPU that this process can use")
-    return plain, inputs
+    return plain, BulkyArguments(inputs)
 
 
 def _check_name(name: str, info: ModelInfo) -> None:
@@ -112,17 +134,29 @@ def _is_bulky(name: str, value: Any) -> bool:
     return _names_pictures(name) or _is_picture(name, value) or (is_array and name not in _LISTS_OF_NUMBERS)
 
 
-def _export(name: str, label: str, value: Any, info: ModelInfo) -> TensorHandle:
+def _checked(name: str, label: str, value: Any, info: ModelInfo) -> Any:
+    """A `PictureSource`, an array or a tensor."""
+    if isinstance(value, PictureSource):
+        return value
     if _is_picture(name, value):
-        return export(load_picture(value, label, info.config.max_input_pixels))
+        return PictureSource(value, label, info.config.max_input_pixels)
     if not isinstance(value, np.ndarray) and not _is_tensor(value):
         raise InvalidRequestError(f"{label} must be a tensor or an array, not {type(value).__name__}")
+    if _is_tensor(value) and value.layout != sys.modules["torch"].strided:
+        raise InvalidRequestError(f"{label} cannot be sent: it is not a dense tensor")
+    return value
+
+
+def _export(name: str, value: Any) -> TensorHandle:
+    if isinstance(value, PictureSource):
+        value = value.load()
     try:
         if _is_tensor(value) and name.endswith("_mask"):  # intake reads masks, and cannot read GPU memory
             value = value.cpu()
-        return export(value)
+        with refusing_on_shortage("this process"):
+            return export(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InvalidRequestError(f"{label} cannot be sent: {error}") from error
+        raise InvalidRequestError(f"{name} cannot be sent: {error}") from error
 
 
 def _absolute_paths(value: Any) -> Any:

@@ -1,12 +1,14 @@
 """The client for event loops."""
 
 import asyncio
+import functools
 from collections.abc import Generator, Sequence
 from typing import Any, Self, overload
 
 from calotype.client.base import BaseClient, OnPhase, Prompts, StrPath, aborting_on_error, naming_prompt
 from calotype.client.job import AsyncJob
 from calotype.client.result import Result
+from calotype.ipc.threads import ThreadsBySize
 
 
 class AsyncClient(BaseClient):
@@ -15,6 +17,10 @@ class AsyncClient(BaseClient):
     @classmethod
     def connect(cls, address: StrPath, *, timeout: float = 10, on_phase: OnPhase | None = None) -> Self:
         return cls._join(address, timeout, on_phase)
+
+    @functools.cached_property
+    def _decoding_threads(self) -> ThreadsBySize:
+        return ThreadsBySize("calotype-decode")
 
     async def _until_ready(self) -> Self:
         if not self._connection.ready.done():
@@ -43,7 +49,9 @@ class AsyncClient(BaseClient):
 
     async def _start(self, prompts: Any, arguments: dict[str, Any], *, events: bool) -> list[AsyncJob]:
         await self
-        submits = await asyncio.to_thread(self._prepare, prompts, arguments, events=events)  # it decodes pictures
+        submits, bulky = await asyncio.to_thread(self._prepare, prompts, arguments, events=events)  # it reads files
+        if bulky:
+            await self._decoding_threads.run(bulky.nbytes, functools.partial(self._attach_inputs, submits, bulky))
         jobs: list[AsyncJob] = []
         with aborting_on_error(jobs):
             for index, accepted in enumerate([self._send(submit, AsyncJob, jobs) for submit in submits]):

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from calotype.client.arguments import split_arguments, to_plain
+from calotype.client.arguments import BulkyArguments, split_arguments, to_plain
 from calotype.client.connection import Connection
 from calotype.client.job import BaseJob
 from calotype.client.launch import EngineProcess
 from calotype.client.progress import Progress
 from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
+from calotype.ipc import process
 from calotype.ipc.messages import ModelInfo, Rpc, Submit
 
 StrPath = str | os.PathLike[str]
@@ -61,6 +62,7 @@ class BaseClient:
         path = os.path.abspath(os.fspath(address).removeprefix("ipc://"))
         if not os.path.exists(path) or not os.access(path, os.W_OK):
             raise EngineDeadError(f"this user has no engine at {path}; start one with `calotype serve`")
+        process.raise_descriptor_limit()
         client = cls.__new__(cls)
         client._attach(Connection(path, None, timeout, on_phase))
         return client
@@ -78,9 +80,11 @@ class BaseClient:
     def info(self) -> ModelInfo:
         return self._connection.ready.result()
 
-    def _prepare(self, prompts: Sequence[Any], arguments: dict[str, Any], *, events: bool) -> list[Submit]:
-        """One message per prompt. With several, `negative_prompt` may be a list of as many."""
-        plain, inputs = split_arguments(arguments, self.info)
+    def _prepare(
+        self, prompts: Sequence[Any], arguments: dict[str, Any], *, events: bool
+    ) -> tuple[list[Submit], BulkyArguments]:
+        """One message per prompt, still without inputs. With several, `negative_prompt` may be a list of as many."""
+        plain, bulky = split_arguments(arguments, self.info)
         if not events and plain.get("preview_every") is not None:
             raise InvalidRequestError("preview_every needs submit(), whose job has events")
         if len(prompts) > (limit := self.info.config.max_queue_size):
@@ -94,8 +98,15 @@ class BaseClient:
                 raise InvalidRequestError(f"prompt must be a string, not {type(prompt).__name__}")
             if isinstance(negatives, list):
                 plain = plain | {"negative_prompt": negatives[index]}
-            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), plain, inputs, events))
-        return submits
+            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), plain, {}, events))
+        return submits, bulky
+
+    def _attach_inputs(self, submits: Sequence[Submit], bulky: BulkyArguments) -> None:
+        """Blocks. Nothing is decoded or copied for a request that the engine has no room for."""
+        self._connection.call(bulky.check_room_message()).result()
+        inputs = bulky.export()
+        for submit in submits:
+            submit.inputs = inputs
 
     def _send(self, submit: Submit, job_class: type[J], jobs: list[J]) -> Future[None]:
         """The job joins `jobs` before its request leaves, so that no Ctrl-C can leave a request without one."""

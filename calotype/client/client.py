@@ -55,7 +55,9 @@ class Client(BaseClient):
         return self._start([prompt], arguments, events=True)[0]
 
     def _start(self, prompts: Any, arguments: dict[str, Any], *, events: bool) -> list[Job]:
-        submits = self._prepare(prompts, arguments, events=events)
+        submits, bulky = self._prepare(prompts, arguments, events=events)
+        if bulky:
+            self._attach_inputs(submits, bulky)
         jobs: list[Job] = []
         with aborting_on_error(jobs):
             for index, accepted in enumerate([self._send(submit, Job, jobs) for submit in submits]):

@@ -26,6 +26,7 @@ from calotype.ipc import messages, process, read
 from calotype.ipc.messages import (
     Abort,
     CancelRpc,
+    CheckRoom,
     Control,
     Failure,
     Hello,
@@ -75,7 +76,7 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="calotype-client", daemon=True)
         self._thread.start()
 
-    def call(self, message: Submit | Rpc | Control, progress: Progress | None = None) -> Future[Any]:
+    def call(self, message: Submit | Rpc | Control | CheckRoom, progress: Progress | None = None) -> Future[Any]:
         """Send a message that gets one reply. Cancelling the future withdraws it."""
         self.refuse_forks()
         if not isinstance(message, Submit):  # whose values are checked one by one
@@ -89,7 +90,7 @@ class Connection:
             future.add_done_callback(functools.partial(self._withdraw_if_cancelled, call_id))
         else:
             future.set_running_or_notify_cancel()  # a request is withdrawn by `abort`
-            future.add_done_callback(lambda done: done.exception() and self._requests.pop(progress.request_id, None))
+            future.add_done_callback(functools.partial(self._on_verdict, progress))
         with self._lock:
             if self._failure is not None:
                 raise EngineDeadError(self._failure)
@@ -111,6 +112,12 @@ class Connection:
         if future.cancelled():
             self._calls.pop(call_id, None)
             self._post(CancelRpc(call_id))
+
+    def _on_verdict(self, progress: Progress, accepted: Future[Any]) -> None:
+        if accepted.exception() is None:
+            progress.on_accepted()
+        else:
+            self._requests.pop(progress.request_id, None)
 
     def abort(self, progress: Progress) -> None:
         """Takes no lock, so a finalizer may call it."""
@@ -204,8 +211,8 @@ class Connection:
             case Failure(_, _, str(request_id)):
                 if progress := self._requests.pop(request_id, None):
                     progress.end(message)
-            case Failure("InvalidRequestError", error):
-                raise InvalidRequestError(error)
+            case Failure("InvalidRequestError" | "QueueFullError" as error_type, error):
+                raise rebuild_error(error_type, error)
             case Failure(_, error):
                 raise EngineDeadError(error)
             case Hello(pid):

@@ -1,56 +1,101 @@
 """Pictures as people have them, turned into upright 8-bit RGB or RGBA ones."""
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from calotype.errors import InvalidRequestError
+from calotype.errors import CalotypeError, InvalidRequestError, refusing_on_shortage
 
 # Raster formats only: Pillow would hand some others to an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
 
 
+class PictureSource:
+    """A picture whose header has been checked, and whose pixels are not decoded yet.
+
+    `source` is a path, a file's bytes, an open binary file, a PIL picture or an array of pixels.
+    """
+
+    def __init__(self, source: Any, argument: str, max_pixels: int) -> None:
+        path: Any = None
+        if isinstance(source, str | os.PathLike):
+            path = source
+        elif isinstance(source, ImageFile.ImageFile):
+            path = source.filename
+        self._name = f"{argument} {os.fspath(path)[:200]!r}" if path else argument
+        self._source = source
+        self._max_pixels = max_pixels
+        with self._explaining_errors():
+            if isinstance(source, np.ndarray):
+                height, width, channels = (*source.shape, 1, 1, 1)[:3]  # too few axes are refused by `load`
+                _check_size(self._name, (width, height), max_pixels)
+                self.format = None
+                self.has_alpha = channels in (2, 4)
+            else:
+                self._source = _rereadable(source, self._name)
+                with self._open() as picture:
+                    width, height = picture.size
+                    self.format = picture.format
+                    self.has_alpha = picture.has_transparency_data
+        self.nbytes = height * width * (4 if self.has_alpha else 3)
+
+    def load(self) -> Image.Image:
+        with self._explaining_errors():
+            if isinstance(self._source, np.ndarray):
+                return _ordinary(_from_array(self._source, self._name))
+            with self._open() as picture:
+                return _ordinary(picture)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Image.Image]:
+        with contextlib.ExitStack() as stack:
+            picture = self._source
+            if not isinstance(picture, Image.Image):
+                Image.init()
+                formats = [format_ for format_ in _FORMATS if format_ in Image.OPEN]
+                picture = stack.enter_context(Image.open(self._source, formats=formats))
+            _check_size(self._name, picture.size, self._max_pixels)
+            yield picture
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        name = self._name
+        try:
+            with refusing_on_shortage("this process"):
+                yield
+        except CalotypeError:
+            raise
+        except FileNotFoundError:
+            hint = "; URLs are not fetched" if "://" in name else ""
+            raise InvalidRequestError(f"{name} does not exist{hint}") from None
+        except UnidentifiedImageError:
+            raise InvalidRequestError(f"{name} is not a picture in a known format ({', '.join(_FORMATS)})") from None
+        except Exception as error:  # Pillow's decoders raise many types for a damaged file
+            raise InvalidRequestError(f"cannot read {name}: {error}") from error
+
+
 def load_picture(source: Any, argument: str, max_pixels: int) -> Image.Image:
-    """`source` is a path, a file's bytes, an open binary file, a PIL picture or an array of pixels."""
-    path: Any = None
+    return PictureSource(source, argument, max_pixels).load()
+
+
+def _rereadable(source: Any, name: str) -> Any:
+    """`source` in a form that Pillow can open twice, which a pipe or a network stream is not."""
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if isinstance(source, io.IOBase):
+        return source if source.seekable() else io.BytesIO(source.read())
     if isinstance(source, str | os.PathLike):
-        path = source
-    elif isinstance(source, ImageFile.ImageFile):
-        path = source.filename
-    name = f"{argument} {os.fspath(path)[:200]!r}" if path else argument
-    try:
-        if isinstance(source, np.ndarray):
-            height, width = (*source.shape, 1, 1)[:2]  # too few axes are refused below
-            _check_size(name, (width, height), max_pixels)
-            return _ordinary(_from_array(source, name))
-        if isinstance(source, Image.Image):
-            _check_size(name, source.size, max_pixels)
-            return _ordinary(source)
-        if isinstance(source, bytes | bytearray | memoryview):
-            source = io.BytesIO(source)
-        elif isinstance(source, str | os.PathLike):
-            source = os.path.expanduser(source)
-        elif not isinstance(source, io.IOBase):
-            raise InvalidRequestError(
-                f"{name} must be a path, bytes, a PIL picture or an array, not {type(source).__name__}"
-            )
-        Image.init()
-        formats = [format_ for format_ in _FORMATS if format_ in Image.OPEN]
-        with Image.open(source, formats=formats) as picture:
-            _check_size(name, picture.size, max_pixels)
-            return _ordinary(picture)
-    except InvalidRequestError:
-        raise
-    except FileNotFoundError:
-        hint = "; URLs are not fetched" if "://" in str(source) else ""
-        raise InvalidRequestError(f"{name} does not exist{hint}") from None
-    except UnidentifiedImageError:
-        raise InvalidRequestError(f"{name} is not a picture in a known format ({', '.join(_FORMATS)})") from None
-    except Exception as error:  # Pillow's decoders raise many types for a damaged file
-        raise InvalidRequestError(f"cannot read {name}: {error}") from error
+        path = Path(os.path.expanduser(source))
+        return io.BytesIO(path.read_bytes()) if path.is_fifo() else path
+    raise InvalidRequestError(f"{name} must be a path, bytes, a PIL picture or an array, not {type(source).__name__}")
 
 
 def _check_size(name: str, size: tuple[int, int], max_pixels: int) -> None:
@@ -66,7 +111,8 @@ def _ordinary(picture: Image.Image) -> Image.Image:
         if upright.mode != "F":
             values = values.clip(0, 65535).astype(np.uint16)
         upright = _from_array(values, "the picture")
-    return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    mode = "RGBA" if upright.has_transparency_data else "RGB"
+    return upright if upright.mode == mode else upright.convert(mode)
 
 
 def _from_array(pixels: np.ndarray, name: str) -> Image.Image:

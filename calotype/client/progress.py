@@ -12,6 +12,7 @@ from calotype.ipc import read
 from calotype.ipc.messages import Failure, Submit
 from calotype.ipc.stream import Stream
 from calotype.outputs import RequestOutput
+from calotype.request import all_handles
 
 _UNREAD_PREVIEWS = 16
 
@@ -34,10 +35,14 @@ class Progress:
         self.events: Stream[Event] = Stream(_UNREAD_PREVIEWS)
         self._prompt = submit.prompt
         self._keeps_events = submit.emit_progress
-        self._inputs = submit.inputs  # their memory must last until the request's end
+        self._inputs = all_handles(submit.inputs)  # which keeps their memory alive
         self._last_step = 0
         self._chunks: list[Any] = []
         self._ending: RequestOutput | Failure | None = None
+
+    def on_accepted(self) -> None:
+        """The engine now holds the inputs in host memory itself. Those on a GPU must last until the request's end."""
+        self._inputs = [handle for handle in self._inputs if handle.cuda]
 
     def add(self, output: RequestOutput) -> None:
         """Copy an output out of the engine's memory."""
@@ -54,7 +59,7 @@ class Progress:
 
     def end(self, ending: RequestOutput | Failure) -> None:
         self._ending = ending
-        self._inputs = {}
+        self._inputs = []
         if isinstance(ending, Failure):
             self._chunks.clear()
         self.events.close()

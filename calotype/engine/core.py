@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -12,14 +13,28 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from calotype.config import DiffusionConfig
+from calotype.engine.budget import Budget
 from calotype.engine.executor import Command, Executor, WorkerProcess
+from calotype.engine.mode import ModeSwitch
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Health, Replica
+from calotype.engine.results import ResultAdopter
 from calotype.engine.router import RequestRouter
 from calotype.engine.rpc import PendingRpc, RpcFuture, RpcQueue
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, describe
 from calotype.ipc import memfd, process
-from calotype.ipc.messages import Broken, DecodeDone, FromWorker, Loaded, Phase, Reply, Rpc, StepDone, StepProgress
+from calotype.ipc.messages import (
+    Broken,
+    DecodeDone,
+    FromWorker,
+    Loaded,
+    Mode,
+    Phase,
+    Reply,
+    Rpc,
+    StepDone,
+    StepProgress,
+)
 from calotype.ipc.sockets import Mailbox
 from calotype.logs import get_logger
 from calotype.scheduler import BaseScheduler, Capacity
@@ -29,6 +44,7 @@ startup_logger = get_logger("calotype.startup")
 
 T = TypeVar("T")
 
+_LOOK_AGAIN_SECONDS = 0.1  # for what rings no bell
 RESERVED_ID_PREFIX = "calotype-startup-"
 """How the ids of the engine's own requests begin."""
 
@@ -56,14 +72,20 @@ class EngineCore:
     """Any thread may call the public methods. They leave commands in a mailbox, which the loop reads in each step."""
 
     def __init__(
-        self, config: DiffusionConfig, schedulers: Sequence[BaseScheduler], model_path: str, runner_class: str
+        self,
+        config: DiffusionConfig,
+        schedulers: Sequence[BaseScheduler],
+        budget: Budget,
+        model_path: str,
+        runner_class: str,
     ) -> None:
         self.loaded: Future[Loaded] = Future()  # done when every worker has loaded the model
         self.ended: Future[Exception] = Future()
         self._config = config
         self._allocated: Future[None] = Future()
         self._starting_up = True
-        self._num_sleeps = 0
+        self._budget = budget
+        self._mode = Mode()
         self._error: Exception | None = None
         self._lock = threading.Lock()  # no command enters the mailbox after `_error` is set, or it would go unanswered
         self._mailbox: Mailbox[Command] = Mailbox()
@@ -73,8 +95,10 @@ class EngineCore:
             raise EngineDeadError(f"cannot open the engine's socket: {error}") from error
         self._replicas: list[Replica] = []
         self._outputs = OutputProcessor()
-        self._router = RequestRouter(self._replicas, self._outputs)
+        self._router = RequestRouter(self._replicas, self._outputs, self._mode)
         self._rpcs = RpcQueue(self._replicas, config.world_size)
+        self._switch = ModeSwitch(self._mode, self._replicas, self._rpcs)
+        self._results = ResultAdopter(self._executor, budget, self._outputs, self._router)
         for index, scheduler in enumerate(schedulers):
             scheduler.configure(config, self._router.pin_on_sender if len(schedulers) > 1 else None)
             self._replicas.append(Replica(index, scheduler, self._executor))
@@ -94,11 +118,13 @@ class EngineCore:
 
     def _step(self) -> None:
         """Give every replica work, sleep until something happens, and act on what did."""
-        self._rpcs.dispatch()
+        self._rpcs.dispatch_before_steps()
+        self._router.hold_back(self._budget.backlogged_clients())
         if len(self._replicas) > 1:
             self._router.rebalance()
-        wake_at = min(map(self._schedule_and_execute, self._replicas))
-        has_messages, exited = self._executor.wait(wake_at)
+        admit_at = min(map(self._schedule_and_execute, self._replicas))
+        self._rpcs.dispatch()
+        has_messages, exited = self._executor.wait(min(admit_at, self._next_deadline()))
         for command in self._mailbox.drain():  # first, so that an abort wins over a result that came with it
             command()
         if has_messages:
@@ -109,17 +135,17 @@ class EngineCore:
         self._check_deadlines()
 
     def _schedule_and_execute(self, replica: Replica) -> float:
-        """Send a replica all the steps that it can take. Returns when to look at it again if nothing happens."""
+        """Send a replica all the steps that it can take. Returns when a burst that it waits for will have gathered."""
         while replica.wants_step(rpc_is_waiting=self._rpcs.is_waiting, has_suspect=self._router.has_suspect(replica)):
             now = time.monotonic()
             if wait := replica.scheduler.admission_wait(now):
-                return min(now + wait, replica.deadline)
+                return now + wait
             output = replica.schedule()
             if output is None:
                 break
             replica.execute(output)
             self._outputs.on_scheduled(output)
-        return replica.deadline
+        return math.inf
 
     def _account(self, replica: Replica, done: StepDone) -> None:
         """A step has come back: pass on its progress, tell the scheduler, and end the requests that it finished."""
@@ -130,7 +156,7 @@ class EngineCore:
         replica.scheduler.release_pages(done.decoding)
 
     def _account_decode(self, replica: Replica, done: DecodeDone) -> None:
-        replica.on_decode_done()
+        replica.on_decode_done(done)
         if replica.scheduler.update_from_decode(done.step_id, done.output):
             self._outputs.trackers[done.output.request_id].on_result(done.output.result)
             self._router.finish(replica, replica.scheduler.pop_finished())
@@ -142,7 +168,7 @@ class EngineCore:
         if not isinstance(message, DecodeDone):  # which comes from a second thread, while the first may hang
             replica.on_sign_of_life()
         try:
-            self._executor.adopt_handles(worker, message)
+            self._results.adopt(replica, worker, message)
         except memfd.StaleHandleError as error:
             self._restart(replica, f"worker {worker.rank} died before its result was read ({error})")
             return
@@ -185,19 +211,36 @@ class EngineCore:
             self._restart(replica, f"worker {worker.rank} {process.describe_exit(worker.process)} while {activity}")
         self._executor.reap(worker)
 
+    def _next_deadline(self) -> float:
+        deadline = math.inf
+        for replica in self._replicas:
+            deadline = min(deadline, replica.deadline, replica.scheduler.transfers.deadline)
+        if self._router.num_held_back or any(replica.health is Health.STARTING for replica in self._replicas):
+            deadline = min(deadline, time.monotonic() + _LOOK_AGAIN_SECONDS)
+        return deadline
+
     def _check_deadlines(self) -> None:
         now = time.monotonic()
         for replica in self._replicas:
+            replica.scheduler.transfers.expire(now)
+            if replica.health is Health.STARTING:
+                self._executor.restore_socket()
             if replica.deadline > now or self._error:
                 continue
             if replica.health is Health.DOWN:
-                replica.start()
+                self._start(replica)
             else:
                 self._restart(replica, replica.describe_hang(self._starting_up))
 
+    def _start(self, replica: Replica) -> None:
+        try:
+            replica.start(self._mode)
+        except OSError as error:  # the host may be short of processes, memory or descriptors for a while
+            self._restart(replica, f"cannot start a worker: {describe(error)}")
+
     def _restart(self, failed: Replica, cause: str, blamed: Collection[str] = (), out_of_memory: bool = False) -> None:
         """Put a new replica in the place of one that has failed, and run its requests again."""
-        if self._starting_up and not out_of_memory:  # start-up tries a request that may not fit
+        if self._starting_up and not (out_of_memory or blamed):  # start-up tries sizes that may not work
             self._stop(EngineDeadError(f"the engine could not start: {cause}"))
         self._rpcs.on_replica_failure(failed, cause)
         replica = self._replicas[failed.index] = failed.kill()
@@ -254,13 +297,18 @@ class EngineCore:
     def num_unfinished(self) -> int:
         return len(self._outputs.trackers)
 
+    @property
+    def num_active(self) -> int:
+        """The unfinished requests, but for those that wait for their client to collect its results."""
+        return self.num_unfinished - self._router.num_held_back
+
     def check_room(self, request_id: str) -> None:
         """Raise the error that `add_request` would raise now."""
         self._check_alive()
         if request_id in self._outputs.trackers:
             raise InvalidRequestError(f"request id {request_id!r} is in use")
         limit = self._config.max_queue_size
-        if self.num_unfinished >= limit and not request_id.startswith(RESERVED_ID_PREFIX):
+        if self.num_active >= limit and not request_id.startswith(RESERVED_ID_PREFIX):
             raise QueueFullError(f"the engine already holds max_queue_size={limit} requests; try again later")
 
     def add_request(self, tracker: RequestTracker) -> None:
@@ -303,8 +351,10 @@ class EngineCore:
             "engine_pid": os.getpid(),
             "worker_pids": [worker.process.pid for replica in self._replicas for worker in replica.workers],
             "replicas_ready": sum(replica.is_ready for replica in self._replicas),
-            "asleep": self._router.asleep,
+            "asleep": self._mode.asleep,
             **totals,
+            "held_back": self._router.num_held_back,
+            **self._budget.stats(),
             "device": loaded.device,
             "dtype": loaded.dtype,
             "attention_backend": loaded.attention_backend,
@@ -316,28 +366,22 @@ class EngineCore:
     @_on_core_thread
     def sleep(self) -> RpcFuture:
         schedulers = [replica.scheduler for replica in self._replicas]
-        if any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers):
+        is_busy = any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers)
+        if is_busy or self._router.num_held_back:
             raise CalotypeError("cannot sleep while requests are running; wait for them or abort them")
-        self._router.set_asleep(True)
-        self._num_sleeps += 1
-        for scheduler in schedulers:
-            scheduler.allocator.reset_prefix_cache()
-        return self.collective_rpc(Rpc(0, "_sleep"))
+        return self._switch.sleep()
 
     @_on_core_thread
     def wake_up(self) -> RpcFuture:
-        num_sleeps = self._num_sleeps
+        return self._switch.wake_up()
 
-        def on_awake(pools: RpcFuture) -> None:
-            # A wake-up that ends late must not undo the next sleep.
-            if pools.exception() is None and self._num_sleeps == num_sleeps:
-                for replica in self._replicas:
-                    replica.on_wake_up(pools.result())
-                self._router.set_asleep(False)
+    @_on_core_thread
+    def start_profile(self, prefix: str) -> RpcFuture:
+        return self._switch.start_profile(prefix)
 
-        future = self.collective_rpc(Rpc(0, "_wake_up"))
-        future.add_done_callback(on_awake)
-        return future
+    @_on_core_thread
+    def stop_profile(self) -> RpcFuture:
+        return self._switch.stop_profile()
 
     @contextlib.contextmanager
     def starting_up(self, on_failure: Callable[[], object]) -> Iterator[None]:

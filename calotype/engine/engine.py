@@ -18,8 +18,9 @@ from typing import Any, Self
 
 from calotype.config import DiffusionConfig
 from calotype.engine import startup
+from calotype.engine.budget import Budget
 from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
-from calotype.engine.intake import plan_request
+from calotype.engine.intake import Intake
 from calotype.engine.output_processor import RequestTracker
 from calotype.engine.rpc import RpcFuture
 from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, rebuild_error
@@ -61,6 +62,8 @@ class DiffusionEngine:
         self.planner = choose_planner(checkpoint, od_config)(checkpoint, od_config)
         self.execution_mode = self._resolve_execution_mode(od_config)
         startup.check_layout(od_config, self.planner)
+        self.budget = Budget(od_config.max_held_mb)
+        self.intake = Intake(self.planner, self.budget)
         self._unread: dict[str, RequestTracker] = {}
         startup_logger.info("starting workers")
         self._core = self._start_core(scheduler)
@@ -113,10 +116,10 @@ class DiffusionEngine:
             raise InvalidRequestError(f"a {type(scheduler).__name__} cannot run in {self.execution_mode.value} mode")
         others = [type(scheduler)(config) for _ in range(config.data_parallel_size - 1)]
         runner = config.diffusion_model_runner_cls or self.default_diffusion_model_runner_cls or _STANDARD_RUNNER
-        return EngineCore(config, [scheduler, *others], str(self.planner.checkpoint.path), runner)
+        return EngineCore(config, [scheduler, *others], self.budget, str(self.planner.checkpoint.path), runner)
 
     def run_startup_warmup(self) -> None:
-        """Send a small request through every replica. If it fails, the engine closes."""
+        """Send a small request through every replica. If it fails and so does the default size, the engine closes."""
         with self._core.starting_up(on_failure=self.close):
             startup.warm_up(self._core, self.od_config, self.planner)
 
@@ -127,13 +130,18 @@ class DiffusionEngine:
         self._unread[request.request_id] = self._submit(request)
         return request.request_id
 
-    def _submit(self, request: DiffusionRequest) -> RequestTracker:
-        started = time.perf_counter()
-        request_id = request.request_id
+    def check_room(self, request_id: str) -> None:
+        """Raise if a request with this id would be refused now, whatever it asks for."""
         if not isinstance(request_id, str) or not request_id or request_id.startswith(RESERVED_ID_PREFIX):
             raise InvalidRequestError(f"{request_id!r} cannot be a request id")
-        self._core.check_room(request_id)  # before the work of planning
-        planned = plan_request(self.planner, request)
+        self._core.check_room(request_id)
+
+    def _submit(self, request: DiffusionRequest) -> RequestTracker:
+        request_id = request.request_id
+        self.check_room(request_id)  # before the work of planning
+        request = self.intake.fetch_loras(request)
+        started = time.perf_counter()
+        planned = self.intake.plan(self.intake.hold_inputs(request))
         tracker = RequestTracker(planned, time.perf_counter() - started)
         self._core.add_request(tracker)
         shown = f": {request.prompt!r}" if self.od_config.log_prompts else ""
@@ -177,7 +185,8 @@ class DiffusionEngine:
 
     async def step_streaming(self, request: DiffusionRequest) -> AsyncGenerator[list[RequestOutput], None]:
         """Submit without blocking the event loop, and yield `postprocess_output` of each output."""
-        outputs = await asyncio.to_thread(self.async_add_req_and_stream_response, request)
+        local = await self.intake.async_fetch_loras(request)
+        outputs = await asyncio.to_thread(self.async_add_req_and_stream_response, local)
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 yield self.postprocess_output(request, output)
@@ -258,10 +267,10 @@ class DiffusionEngine:
             prefix = profile_prefix or f"diffusion_{int(time.time())}"
             if not re.fullmatch(r"[\w.-]+", prefix):
                 raise ValueError(f"profile_prefix must be a plain file name, not {prefix!r}; see profile_dir")
-            self._core.collective_rpc(Rpc(0, "_start_profile", [prefix])).result()
+            self._core.start_profile(prefix).result()
             return
         try:
-            paths = self._core.collective_rpc(Rpc(0, "_stop_profile")).result()
+            paths = self._core.stop_profile().result()
             logger.info("wrote %s", ", ".join(filter(None, paths)))
         except RuntimeError as error:
             logger.warning("could not stop the profile: %s", str(error).splitlines()[0])
@@ -287,12 +296,18 @@ class DiffusionEngine:
         return self._core.num_unfinished
 
     @property
+    def num_active(self) -> int:
+        """The unfinished requests, but for those that wait for their client to collect its results."""
+        return self._core.num_active
+
+    @property
     def ended(self) -> Future[Exception]:
         """Gives the cause once the engine has closed or failed, and its workers are gone."""
         return self._core.ended
 
     def close(self) -> None:
         """End open streams with an error and stop the workers. May be repeated."""
+        self.intake.close()
         self._core.close()
         atexit.unregister(self.close)
 

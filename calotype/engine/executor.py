@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import itertools
 import os
 import subprocess
@@ -14,8 +15,8 @@ import zmq
 from calotype.config import DiffusionConfig
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd, messages, process
-from calotype.ipc.messages import FromWorker, Message, Release, Reply, Shutdown, Start
-from calotype.ipc.sockets import Mailbox, SocketFolder, bind_router, poll_until
+from calotype.ipc.messages import FromWorker, Message, Mode, Release, Shutdown, Start
+from calotype.ipc.sockets import Listener, Mailbox, SocketFolder, open_router, poll_until
 
 _SHUTDOWN_PATIENCE = 2.0
 
@@ -41,41 +42,43 @@ class Executor:
         self._runner_class = runner_class
         self._mailbox = mailbox
         self._folder = SocketFolder()
-        self._address = str(self._folder.path / "workers")
         self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket = open_router(self._context)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # at most two scheduler steps and one call are ever outstanding
-        bind_router(self._socket, self._address)
+        self._listener = Listener(self._socket, self._folder.path / "workers")
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(mailbox.fileno(), zmq.POLLIN)
         self._decode: messages.Decoder[FromWorker] = messages.Decoder(FromWorker)
         self._serials = itertools.count()
         self._workers: dict[bytes, WorkerProcess] = {}
+        self._stores: dict[int, io.FileIO] = {}  # by replica: the file through which its ranks find each other
 
-    def new_store_path(self) -> str:
-        """A file through which the ranks of one replica find each other."""
-        return str(self._folder.path / f"store-{next(self._serials)}")
-
-    def spawn(self, replica: int) -> list[WorkerProcess]:
+    def spawn(self, replica: int) -> Iterator[WorkerProcess]:
         """Start a replica's workers. They die with the calling thread."""
         config = self._config
-        workers = []
+        self.restore_socket()
+        if old := self._stores.get(replica):
+            old.close()
+        self._stores[replica] = io.FileIO(os.memfd_create("store"))  # which needs no folder and no disk
         for rank in range(replica * config.replica_size, (replica + 1) * config.replica_size):
             identity = f"{rank}-{next(self._serials)}"  # ZeroMQ ignores a peer that reuses one
-            arguments = (self._address, identity, str(os.getpid()), config.device, config.attention_backend)
+            arguments = (str(self._listener.path), identity, str(os.getpid()), config.device, config.attention_backend)
             child = process.spawn("calotype.worker_main", *arguments, env=_worker_environment(config))
             worker = WorkerProcess(replica, rank, identity.encode(), child, process.watch(child.pid))
             self._workers[worker.identity] = worker
             self._poller.register(worker.exit_watch, zmq.POLLIN)
-            workers.append(worker)
-        return workers
+            yield worker
+
+    def restore_socket(self) -> None:
+        self._listener.restore()
 
     def has_workers(self, replica: int) -> bool:
         return any(worker.replica == replica for worker in self._workers.values())
 
-    def send_start(self, worker: WorkerProcess, store_path: str, cancel_flag: TensorHandle) -> None:
-        start = Start(self._config, self._model_path, self._runner_class, worker.rank, store_path, cancel_flag)
+    def send_start(self, worker: WorkerProcess, cancel_flag: TensorHandle, mode: Mode) -> None:
+        store = f"/proc/{os.getpid()}/fd/{self._stores[worker.replica].fileno()}"
+        start = Start(self._config, self._model_path, self._runner_class, worker.rank, store, cancel_flag, mode)
         self.broadcast([worker], start)
 
     def broadcast(self, workers: Sequence[WorkerProcess], message: Message) -> None:
@@ -104,25 +107,17 @@ class Executor:
             if worker := self._workers.get(identity):
                 yield worker, self._decode(data)
 
-    def adopt_handles(self, worker: WorkerProcess, message: FromWorker) -> None:
-        """Own a message's host memory, so the worker can let go. It keeps GPU memory until our handle is dropped."""
-        adopted = []
-
-        def adopt(handle: TensorHandle) -> TensorHandle:
-            if handle.cuda is None:
-                adopted.append(handle.key)
-                return memfd.adopt(handle)
+    def adopt(self, worker: WorkerProcess, handle: TensorHandle) -> TensorHandle:
+        """Own a result's host memory, so the worker can let go. It keeps GPU memory until our handle is dropped."""
+        release = functools.partial(self.broadcast, [worker], Release([handle.key]))
+        if handle.cuda is not None:
             own = dataclasses.replace(handle)
-            release = functools.partial(self.broadcast, [worker], Release([handle.key]))
             weakref.finalize(own, self._mailbox.put, release).atexit = False
             return own
-
-        if isinstance(message, Reply) and message.handle is not None:
-            message.handle = adopt(message.handle)
-        for output in messages.outputs_in(message):
-            output.replace_handles(adopt)
-        if adopted:
-            self.broadcast([worker], Release(adopted))
+        try:
+            return memfd.adopt(handle)
+        finally:
+            release()
 
     def reap(self, worker: WorkerProcess) -> None:
         del self._workers[worker.identity]
@@ -131,15 +126,17 @@ class Executor:
         worker.process.poll()
 
     def close(self, listening: Sequence[WorkerProcess]) -> None:
-        """Ask, terminate, kill. Workers that are still loading read no messages, so they are not asked."""
+        """Ask, then kill. Workers that are still loading read no messages, so they are not asked."""
         workers = list(self._workers.values())
         self.broadcast(listening, Shutdown())
         for worker in workers:
             if worker not in listening:
-                worker.process.terminate()
+                worker.process.kill()
         process.stop([worker.process for worker in workers], _SHUTDOWN_PATIENCE)
         for worker in workers:
             self.reap(worker)
+        for store in self._stores.values():
+            store.close()
         self._context.destroy(linger=0)
         self._folder.close()
 

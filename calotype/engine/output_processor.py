@@ -54,7 +54,7 @@ class RequestTracker:
             last = output
         return last
 
-    def on_placed(self, replica: int) -> None:
+    def on_placed(self, replica: int | None) -> None:
         self.replica = replica
         self.result = None
         self._chunks_decoded = 0

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import enum
 import math
-import os
 import time
 from collections import deque
 from typing import Any
 
 from calotype.engine.executor import Executor, WorkerProcess
 from calotype.ipc import memfd
-from calotype.ipc.messages import AllocatePool, FromWorker, Hello, Loaded, Phase, PoolReady, Rpc, Step, StepDone
+from calotype.ipc.messages import (
+    AllocatePool,
+    DecodeDone,
+    FromWorker,
+    Hello,
+    Loaded,
+    Mode,
+    Phase,
+    PoolReady,
+    Rpc,
+    Step,
+    StepDone,
+)
 from calotype.request import DiffusionRequest
-from calotype.scheduler import BaseScheduler, DiffusionRequestStatus, SchedulerRequestState
+from calotype.scheduler import BaseScheduler, DiffusionRequestStatus
 from calotype.scheduler_output import DiffusionSchedulerOutput, SenderInfo, validate_new_request_data_identity
 
 _SHORT_STEP_SECONDS = 0.02
@@ -49,12 +60,14 @@ class Replica:
         self._phases: dict[int, str] = {}
         self._loaded: dict[int, Loaded] = {}
         self._pools: dict[int, dict[str, Any] | None] = {}
-        self._store_path = executor.new_store_path()
+        self._mode = Mode()
 
         # What it is working on.
         self.in_flight: deque[DiffusionSchedulerOutput] = deque()
         self.owed_replies: set[int] = set()  # the ranks that have yet to answer a collective call
-        self._decoding: dict[str, float] = {}  # when each background decode last showed life
+        # Background decodes by (step id, request id), aborted ones too, with when each last showed life.
+        self._decoding: dict[tuple[int, str], float] = {}
+        self._decoded_early: set[tuple[int, str]] = set()  # their ends overtook the step that began them
         self._last_step_seconds = math.inf
         self._cancel_flag = memfd.create("numpy", "int64", (1,))
         self._cancelled_step = memoryview(memfd.attach(self._cancel_flag, writable=True)).cast("q")
@@ -75,6 +88,10 @@ class Replica:
         return not self.is_ready or bool(self.owed_replies) or self._running_step() is not None
 
     @property
+    def is_decoding(self) -> bool:
+        return bool(self._decoding)
+
+    @property
     def deadline(self) -> float:
         """When it will count as hung or, if it is down, when it may start."""
         if self.health is Health.READY:
@@ -88,10 +105,12 @@ class Replica:
             return math.inf
         return self._since + _BACKOFF_SECONDS[min(self._failures, len(_BACKOFF_SECONDS) - 1)]
 
-    def start(self) -> None:
+    def start(self, mode: Mode) -> None:
         self.health = Health.STARTING
         self._since = time.monotonic()
-        self.workers = self._executor.spawn(self.index)
+        self._mode = dataclasses.replace(mode)  # the same for all its ranks
+        for worker in self._executor.spawn(self.index):  # one by one, so that `kill` finds them if a later one fails
+            self.workers.append(worker)
 
     @property
     def loaded(self) -> Loaded | None:
@@ -115,7 +134,7 @@ class Replica:
     def on_startup_message(self, worker: WorkerProcess, message: FromWorker) -> None:
         match message:
             case Hello():
-                self._executor.send_start(worker, self._store_path, self._cancel_flag)
+                self._executor.send_start(worker, self._cancel_flag, self._mode)
                 self._phases[worker.rank] = "loading the model"
             case Phase(name):
                 self._phases[worker.rank] = name
@@ -150,7 +169,7 @@ class Replica:
 
     def running_requests(self) -> set[str]:
         """The requests that its workers may be computing or decoding."""
-        running = set(self._decoding)
+        running = {request_id for _, request_id in self._decoding}
         for output in self.in_flight:
             running.update(output.scheduled_request_ids)
         return running
@@ -159,8 +178,6 @@ class Replica:
         """Kill all its workers, since their collectives cannot be trusted after one fails. Returns its successor."""
         for worker in self.workers:
             worker.process.kill()
-        with contextlib.suppress(OSError):
-            os.unlink(self._store_path)
         if self.is_ready and time.monotonic() - self._since > _STABLE_SECONDS:
             self._failures = self._failed_starts = 0
         if self.running_requests():
@@ -219,16 +236,22 @@ class Replica:
             self._last_step_seconds = done.seconds
             self._failures = self._failed_starts = 0
         for request_id in done.decoding:
-            if self.scheduler.get_live_state(request_id):
-                self._decoding[request_id] = time.monotonic()
+            key = (done.step_id, request_id)
+            if key in self._decoded_early:
+                self._decoded_early.remove(key)
+            else:
+                self._decoding[key] = time.monotonic()
         return output
 
-    def on_decode_done(self) -> None:
-        """Decodes run one at a time, so the others were only waiting for this one."""
+    def on_decode_done(self, done: DecodeDone) -> None:
+        key = (done.step_id, done.output.request_id)
+        if self._decoding.pop(key, None) is None:
+            self._decoded_early.add(key)
+        # Decodes run one at a time, so the others were only waiting for this one.
         self._decoding = dict.fromkeys(self._decoding, time.monotonic())
 
-    def abort(self, request_id: str) -> None:
-        self.scheduler.finish_requests(request_id, DiffusionRequestStatus.FINISHED_ABORTED)
+    def stop_request(self, request_id: str, status: DiffusionRequestStatus, error: str | None = None) -> None:
+        self.scheduler.finish_requests(request_id, status, error)
         running = self._running_step()
         if running and not any(map(self.scheduler.get_live_state, running.scheduled_request_ids)):
             self.cancel_running_step()
@@ -240,10 +263,6 @@ class Replica:
 
     def _running_step(self) -> DiffusionSchedulerOutput | None:
         return next((output for output in self.in_flight if output.scheduled_request_ids), None)
-
-    def remove_request(self, request_id: str) -> SchedulerRequestState:
-        self._decoding.pop(request_id, None)
-        return self.scheduler.pop_request_state(request_id)
 
     # Collective calls.
 
@@ -258,8 +277,7 @@ class Replica:
 
     def on_wake_up(self, pools: list[Any]) -> None:
         """`pools` has the new pool of every rank of the engine."""
-        if self.is_ready:
-            self._pools = {worker.rank: pools[worker.rank] for worker in self.workers}
+        self._pools = {worker.rank: pools[worker.rank] for worker in self.workers}
 
     @property
     def sender_info(self) -> SenderInfo | None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Health, Replica
 from calotype.errors import GenerationError, InvalidRequestError
+from calotype.ipc.messages import Mode
 from calotype.logs import get_logger
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionRequest
@@ -18,8 +19,8 @@ logger = get_logger(__name__)
 class RequestRouter:
     """Used by the core's thread alone."""
 
-    def __init__(self, replicas: Sequence[Replica], outputs: OutputProcessor) -> None:
-        self.asleep = False
+    def __init__(self, replicas: Sequence[Replica], outputs: OutputProcessor, mode: Mode) -> None:
+        self._mode = mode
         self._replicas = replicas
         self._outputs = outputs
         self._trackers = outputs.trackers
@@ -29,19 +30,26 @@ class RequestRouter:
         self._needs_room: set[RequestTracker] = set()  # they have run out of memory once
         self._suspects: dict[RequestTracker, int] = {}  # they were running in a crash: how often they were alone
 
-    def set_asleep(self, asleep: bool) -> None:
-        """While the engine is asleep, every request is refused."""
-        self.asleep = asleep
+        self._backlogged: set[int | None] = set()  # the clients that are not collecting their results
+        self._held_back: dict[RequestTracker, None] = {}  # their requests, which are on no replica; oldest first
+
+    @property
+    def num_held_back(self) -> int:
+        return len(self._held_back)
 
     def has_suspect(self, replica: Replica) -> bool:
         return bool(self._suspects) and any(tracker.replica == replica.index for tracker in self._suspects)
 
     def place(self, tracker: RequestTracker, replica: Replica | None = None) -> None:
         """Queue a request on `replica`, or else on the best one. A suspect will run alone."""
-        if self.asleep:
+        if self._mode.asleep:
             self._fail(tracker, InvalidRequestError("the engine is asleep; call wake_up()"))
             return
         request = tracker.request
+        if request.client_id in self._backlogged:
+            tracker.on_placed(None)
+            self._held_back[tracker] = None
+            return
         if tracker.pinned is not None:
             replica = self._replicas[tracker.pinned]
         replica = replica or self._choose_replica(request)
@@ -91,18 +99,37 @@ class RequestRouter:
             if busiest and (request := busiest.give_away_waiting()):
                 self.place(self._trackers[request.request_id], idle)
 
+    def hold_back(self, clients: set[int | None]) -> None:
+        """Start no request of these clients. Those of any others that were held back are queued again."""
+        if clients == self._backlogged:
+            return
+        self._backlogged = clients
+        for tracker in list(self._trackers.values()):
+            if tracker.request.client_id not in clients:
+                if tracker in self._held_back:
+                    del self._held_back[tracker]
+                    self.place(tracker)
+            elif tracker.replica is not None and self._replicas[tracker.replica].scheduler.give_away(
+                tracker.request_id
+            ):
+                self.place(tracker)
+
     def abort(self, trackers: Iterable[RequestTracker]) -> None:
         for tracker in trackers:
-            if not tracker.done and tracker.replica is not None:
+            if tracker in self._held_back:
+                self._end(tracker, DiffusionOutput(aborted=True))
+            elif not tracker.done and tracker.replica is not None:
                 self._aborted.add(tracker)
-                replica = self._replicas[tracker.replica]
-                replica.abort(tracker.request_id)
-                self.finish(replica, replica.scheduler.pop_finished())
+                self.stop(self._replicas[tracker.replica], tracker.request_id, Status.FINISHED_ABORTED)
+
+    def stop(self, replica: Replica, request_id: str, status: Status, error: str | None = None) -> None:
+        replica.stop_request(request_id, status, error)
+        self.finish(replica, replica.scheduler.pop_finished())
 
     def finish(self, replica: Replica, request_ids: Iterable[str]) -> None:
         """End the requests that the replica's scheduler has reported as finished."""
         for request_id in request_ids:
-            state = replica.remove_request(request_id)
+            state = replica.scheduler.pop_request_state(request_id)
             tracker = self._trackers[request_id]
             result = tracker.result or DiffusionOutput()
             if state.status is Status.FINISHED_COMPLETED:
@@ -110,8 +137,7 @@ class RequestRouter:
             elif state.status is Status.FINISHED_ABORTED:
                 self._end(tracker, DiffusionOutput(aborted=True))
             else:
-                failure = DiffusionOutput(error=state.error, error_type=state.error_type)
-                self._retry_or_end(replica, tracker, failure, result.out_of_memory)
+                self._retry_or_end(replica, tracker, state.error, state.error_type, result.out_of_memory)
 
     def requeue(
         self, replica: Replica, running: Collection[str], blamed: Collection[str], cause: str, out_of_memory: bool
@@ -130,7 +156,7 @@ class RequestRouter:
             elif tracker.result is not None:
                 self._end(tracker, tracker.result)
             elif request.request_id in blamed:
-                self._retry_or_end(replica, tracker, DiffusionOutput.from_error(GenerationError(cause)), out_of_memory)
+                self._retry_or_end(replica, tracker, cause, "GenerationError", out_of_memory)
             elif self._suspects.get(tracker) == 2:
                 message = f"this request has twice stopped a worker while running alone: {cause}"
                 self._fail(tracker, GenerationError(message))
@@ -138,7 +164,7 @@ class RequestRouter:
                 self.place(tracker)
 
     def _retry_or_end(
-        self, replica: Replica, tracker: RequestTracker, failure: DiffusionOutput, out_of_memory: bool
+        self, replica: Replica, tracker: RequestTracker, error: str | None, error_type: str | None, out_of_memory: bool
     ) -> None:
         """Every failed run comes here. One that ran out of memory gets a second, if the pool has memory to give up."""
         may_retry = out_of_memory and tracker not in self._needs_room and tracker not in self._aborted
@@ -147,7 +173,7 @@ class RequestRouter:
             self._needs_room.add(tracker)
             self.place(tracker)
         else:
-            self._end(tracker, failure)
+            self._end(tracker, DiffusionOutput(error=error, error_type=error_type, out_of_memory=out_of_memory))
 
     def _fail(self, tracker: RequestTracker, error: Exception) -> None:
         self._end(tracker, DiffusionOutput.from_error(error))
@@ -156,6 +182,7 @@ class RequestRouter:
         self._aborted.discard(tracker)
         self._needs_room.discard(tracker)
         self._suspects.pop(tracker, None)
+        self._held_back.pop(tracker, None)
         self._outputs.finish(tracker, output)
 
     def fail_all(self, error: Exception) -> None:

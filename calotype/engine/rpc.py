@@ -1,4 +1,4 @@
-"""Collective calls: one at a time, in order, between forwards."""
+"""Collective calls: one at a time, in order, taking turns with scheduler steps."""
 
 from collections import deque
 from collections.abc import Container, Sequence
@@ -15,8 +15,12 @@ RpcFuture = Future[list[Any]]
 
 @dataclass
 class PendingRpc:
+    """With `after_decodes` it waits until the workers have stopped every decode, even an aborted one."""
+
     message: Rpc
     replica_indices: Container[object]
+    after_decodes: bool = False
+    sent_to: list[Replica] = field(default_factory=list)
     future: RpcFuture = field(default_factory=Future)
     replies: dict[int, Reply] = field(default_factory=dict)
 
@@ -27,6 +31,7 @@ class RpcQueue:
         self._world_size = world_size
         self._waiting: deque[PendingRpc] = deque()
         self._running: PendingRpc | None = None
+        self._had_last_turn = False
 
     @property
     def is_waiting(self) -> bool:
@@ -35,16 +40,23 @@ class RpcQueue:
     def add(self, rpc: PendingRpc) -> None:
         self._waiting.append(rpc)
 
+    def dispatch_before_steps(self) -> None:
+        """After a call, the next one lets every replica that has work take a step first."""
+        if not self._had_last_turn:
+            self.dispatch()
+        self._had_last_turn = False
+
     def dispatch(self) -> None:
         while self._running is None and self._waiting:
             rpc = self._waiting[0]
             usable = (replica for replica in self._replicas if replica.health is not Health.GIVEN_UP)
             replicas = [replica for replica in usable if replica.index in rpc.replica_indices]
-            if replicas and not _can_start(replicas) and not rpc.future.cancelled():
+            if replicas and not _can_start(rpc, replicas) and not rpc.future.cancelled():
                 return
             self._waiting.popleft()
             if rpc.future.set_running_or_notify_cancel():
                 self._running = rpc
+                rpc.sent_to = replicas
                 for replica in replicas:
                     replica.send_rpc(rpc.message)
                 self._finish_if_answered(rpc)
@@ -70,6 +82,7 @@ class RpcQueue:
         if any(replica.owed_replies for replica in self._replicas):
             return
         self._running = None
+        self._had_last_turn = True
         errors = []
         values: list[Any] = [None] * self._world_size
         for rank, reply in sorted(rpc.replies.items()):
@@ -82,6 +95,8 @@ class RpcQueue:
             rpc.future.set_result(values)
 
 
-def _can_start(replicas: list[Replica]) -> bool:
+def _can_start(rpc: PendingRpc, replicas: list[Replica]) -> bool:
     """All must be ready, and one between scheduler steps. The others run the call after their present step."""
+    if rpc.after_decodes and any(replica.in_flight or replica.is_decoding for replica in replicas):
+        return False
     return all(replica.is_ready for replica in replicas) and not all(replica.in_flight for replica in replicas)

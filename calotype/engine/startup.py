@@ -127,11 +127,24 @@ def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None
     arguments = planner.warmup_arguments()
     if "num_frames" in planner.all_parameters():
         arguments = {"num_frames": frames} | arguments
-    if failure := _run_on_every_replica(core, config, _own_request(planner, "warm-up", arguments, side=64)):
-        if failure.error_type != "InvalidRequestError":
-            raise EngineDeadError(f"the engine could not start: while warming up, {failure.error}")
+    failure = _run_on_every_replica(core, config, _own_request(planner, "warm-up", arguments, side=64))
+    if failure is None:
+        return
+    if failure.error_type == "InvalidRequestError":
         # A tight pool, or a pipeline that wants other arguments, can still serve the user's requests.
         logger.warning("starting without a warm-up, which was refused: %s", failure.error)
+        return
+
+    # The small size was our choice. Only a model that also fails at its own size is taken to be broken.
+    logger.warning("the warm-up failed, so the model's default size is tried: %s", failure.error)
+    failure = _run_on_every_replica(
+        core, config, _own_request(planner, "default", planner.heavy_arguments(), side=1024)
+    )
+    if failure is None:
+        return
+    if failure.error_type != "InvalidRequestError" and not failure.out_of_memory:
+        raise EngineDeadError(f"the engine could not start: while warming up, {failure.error}")
+    logger.warning("a request of the default size fails here, though others may work: %s", failure.error)
 
 
 def _own_request(planner: Planner, name: str, arguments: dict[str, Any], side: int) -> DiffusionRequest:

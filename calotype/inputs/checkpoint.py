@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from calotype.errors import InvalidRequestError
+from calotype.errors import CalotypeError, GenerationError, InvalidRequestError, is_shortage
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 DEFAULTS_FILE = "generation_defaults.json"
@@ -127,10 +127,12 @@ def _config_file(component: str) -> str:
     return f"{component}/config.json"
 
 
-def explain_hub_error(repo_id: str, error: Exception) -> InvalidRequestError:
+def explain_hub_error(repo_id: str, error: Exception) -> CalotypeError:
     """What to do about a failed download."""
     from huggingface_hub import errors
 
+    if is_shortage(error):
+        return GenerationError(f"cannot keep {repo_id} in the hub cache ({error}); make room, or set HF_HUB_CACHE")
     if isinstance(error, errors.GatedRepoError):
         advice = f"it is gated; accept its terms at https://huggingface.co/{repo_id}, then run `hf auth login`"
     elif isinstance(error, errors.RevisionNotFoundError):

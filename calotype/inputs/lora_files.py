@@ -1,40 +1,56 @@
 """Turns the `lora` argument into files with fingerprints."""
 
 import contextlib
-import functools
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from calotype.errors import InvalidRequestError
+from calotype.errors import InvalidRequestError, is_shortage
 from calotype.inputs import arguments as checks
 from calotype.inputs.checkpoint import HUB_ID, explain_hub_error
 from calotype.inputs.hashing import digest
 from calotype.request import LoRAFile
 
 _SUFFIX = ".safetensors"
+_LONGEST_NAME = 4096
 _USUAL_NAME = f"pytorch_lora_weights{_SUFFIX}"
 
 
-def resolve_loras(value: Any, max_loras: int) -> tuple[LoRAFile, ...]:
-    """`value` is None, a path or hub id, a (path, scale) pair, or a list of those."""
+def parse_entries(value: Any, max_loras: int) -> list[tuple[str, float]]:
+    """Each name with its scale. `value` is None, a path or hub id, a (path, scale) pair, or a list of those."""
     if value is None:
-        return ()
+        return []
     entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
     if len(entries) > max_loras:
         raise InvalidRequestError(f"lora lists {len(entries)} adapters and max_loras is {max_loras}")
-    loras = []
+    parsed = []
     for entry in entries:
         name, scale = entry if _is_pair(entry) else (entry, 1.0)
         if not isinstance(name, str) or not name or "\0" in name:
             raise checks.refuse("lora", entry, "a path or hub id, a (path, scale) pair, or a list of those")
-        scale = checks.number()("a LoRA's scale", scale)
+        parsed.append((name, checks.number()("a LoRA's scale", scale)))
+    return parsed
+
+
+def resolve_loras(value: Any, max_loras: int) -> tuple[LoRAFile, ...]:
+    loras = []
+    for name, scale in parse_entries(value, max_loras):
         try:
-            path = _find(name)
+            path = download(name) if is_on_hub(name) else _find(name)
             loras.append(LoRAFile(str(path), fingerprint(path), scale))
         except OSError as error:
+            if is_shortage(error):
+                raise
             raise InvalidRequestError(f"cannot read the LoRA {name}: {error.strerror}") from error
     return tuple(loras)
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether it is `owner/repository` or `owner/repository/file.safetensors`, and no local path."""
+    repo_id, file = _split_hub_name(name)
+    is_well_formed = HUB_ID.fullmatch(repo_id) and name.endswith(_SUFFIX) == bool(file)
+    return bool(is_well_formed) and len(name) <= _LONGEST_NAME and not os.path.exists(name)
 
 
 def fingerprint(path: Path) -> str:
@@ -53,14 +69,12 @@ def _find(name: str) -> Path:
         return path
     if path.is_dir():
         return path / _only_adapter(name, (file.name for file in path.iterdir()))
+    raise InvalidRequestError(f"the LoRA {name} does not exist")
+
+
+def _split_hub_name(name: str) -> tuple[str, str]:
     owner, repository, file = (*name.split("/", 2), "", "")[:3]
-    repo_id = f"{owner}/{repository}"
-    if not HUB_ID.fullmatch(repo_id) or name.endswith(_SUFFIX) != bool(file):
-        raise InvalidRequestError(f"the LoRA {name} does not exist")
-    if not (path := _download(repo_id, file)).exists():  # the hub cache has been cleaned
-        _download.cache_clear()
-        path = _download(repo_id, file)
-    return path
+    return f"{owner}/{repository}", file
 
 
 def _only_adapter(name: str, files: Iterable[str]) -> str:
@@ -73,11 +87,11 @@ def _only_adapter(name: str, files: Iterable[str]) -> str:
     return candidates[0]
 
 
-@functools.lru_cache(1024)
-def _download(repo_id: str, file: str) -> Path:
-    """Once per engine, and one file only: repositories often keep every checkpoint of a training run."""
+def download(name: str) -> Path:
+    """One file only: repositories often keep every checkpoint of a training run."""
     import huggingface_hub as hub
 
+    repo_id, file = _split_hub_name(name)
     try:
         return Path(hub.hf_hub_download(repo_id, file or _only_adapter(repo_id, _list_files(repo_id))))
     except InvalidRequestError:

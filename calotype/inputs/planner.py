@@ -6,7 +6,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 from calotype.config import DiffusionConfig, unknown_name
 from calotype.errors import InvalidRequestError
@@ -38,6 +38,14 @@ class Layout:
     details: dict[str, Any] = field(default_factory=dict)
     branches: tuple[Branch, ...] = ()
     first_step: int = 0
+
+
+class Reading(NamedTuple):
+    """How the workers read a picture: converted to `mode`, if any, and then resized with Lanczos."""
+
+    height: int
+    width: int
+    mode: str | None = "RGB"
 
 
 class Capabilities:
@@ -123,6 +131,10 @@ class Planner(Capabilities, ABC):
 
     def heavy_arguments(self) -> dict[str, Any]:
         """With the defaults, the heaviest usual request. A GPU's pool and attention backend are chosen for it."""
+        return {}
+
+    def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
+        """By argument and index, the pictures that are read in one way only. The engine holds them no larger."""
         return {}
 
     def adopt_report(self, report: Mapping[str, Any]) -> None:

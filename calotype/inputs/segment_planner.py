@@ -3,6 +3,7 @@
 import dataclasses
 import typing
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -16,8 +17,9 @@ from calotype.inputs.arguments import Check, Parameter
 from calotype.inputs.call import Call
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.layout import lay_out_branches
-from calotype.inputs.planner import Layout, Planner
-from calotype.segments import Branch, Prompt, argument_prefix
+from calotype.inputs.planner import Layout, Planner, Reading
+from calotype.request import DiffusionRequest
+from calotype.segments import Branch, Picture, Prompt, argument_prefix
 
 A = TypeVar("A", bound=msgspec.Struct)
 
@@ -72,6 +74,25 @@ class SegmentPlanner(Planner, Generic[A]):
 
     def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
         return self.heads, self.mlp_widths
+
+    def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
+        sampling = planned.sampling_params
+        output_size = (sampling.height or 0, sampling.width or 0)
+        ways: dict[tuple[str, int], set[Reading | None]] = defaultdict(set)
+
+        def note(picture: Picture, size: tuple[int, int] | None) -> None:
+            ways[picture.argument, picture.index].add(size and Reading(*size, picture.mode))
+
+        for branch in planned.plan.branches:
+            for segment in (*branch.segments, *(context.segment for context in branch.contexts)):
+                if isinstance(segment, Picture):
+                    note(segment, segment.size)
+            if repaint := branch.target.repaint:
+                if repaint.crop_padding is not None:  # the crop is taken at full size
+                    return {}
+                note(repaint.picture, repaint.picture.size or output_size)
+                ways["mask_image", 0].add(Reading(*output_size))
+        return {name: way for name, (way, *others) in ways.items() if way and not others}
 
     # Helpers for `describe`.
 

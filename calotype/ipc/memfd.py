@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 
+from calotype.errors import is_shortage
 from calotype.handle import HandleKind, MemfdAddress, TensorHandle
 
 _NAME = "calotype"
@@ -71,6 +72,8 @@ def _open(handle: TensorHandle, flags: int = os.O_RDONLY) -> int:
             raise FileNotFoundError("it is not a tensor")
         descriptor = os.open(path, flags | os.O_NONBLOCK)
     except OSError as error:
+        if is_shortage(error):
+            raise
         raise StaleHandleError(f"cannot open the shared memory of process {handle.memfd.pid}: {error}") from error
     status = os.fstat(descriptor)
     if (status.st_ino, status.st_size) != (handle.memfd.inode, handle.nbytes):

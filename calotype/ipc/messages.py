@@ -92,6 +92,14 @@ class Control(Message):
     argument: str | None = None
 
 
+class CheckRoom(Message):
+    """Before a client decodes pictures: would a request with such inputs be refused now?"""
+
+    call_id: int
+    num_bytes: int
+    descriptors: int
+
+
 class CancelRpc(Message):
     call_id: int
 
@@ -132,6 +140,14 @@ class Failure(Message):
 # To a worker.
 
 
+@dataclass
+class Mode:
+    """What callers have switched on in all workers, and so in any worker that replaces one."""
+
+    asleep: bool = False
+    profile_prefix: str | None = None
+
+
 class Start(Message):
     """Load the model. `store` is the file through which the ranks of a replica find each other."""
 
@@ -141,6 +157,7 @@ class Start(Message):
     rank: int
     store: str
     cancel_flag: TensorHandle
+    mode: Mode
 
 
 class AllocatePool(Message):
@@ -210,7 +227,7 @@ class Broken(Message):
     out_of_memory: bool = False
 
 
-FromClient = Hello | Submit | Abort | Rpc | Control | CancelRpc | Release | Shutdown
+FromClient = Hello | Submit | Abort | Rpc | Control | CheckRoom | CancelRpc | Release | Shutdown
 ToClient = Hello | Phase | Welcome | Reply | Output | Failure
 ToWorker = Start | AllocatePool | Step | Rpc | Release | Shutdown
 FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | StepProgress | DecodeDone | Reply | Broken
@@ -220,14 +237,16 @@ M = TypeVar("M")
 _ENVELOPE = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 
 
-def outputs_in(message: Message) -> list[DiffusionOutput]:
-    """The outputs, and so the result handles, that a worker's message carries."""
+def outputs_in(message: Message) -> dict[str, DiffusionOutput]:
+    """The outputs, and so the result handles, that a worker's message carries, by request id."""
     match message:
         case StepDone(output=batch):
-            return [entry.result for entry in batch.runner_outputs if entry.result is not None]
-        case DecodeDone(output=RunnerOutput(result=DiffusionOutput() as output)) | StepProgress(output=output):
-            return [output]
-    return []
+            return {entry.request_id: entry.result for entry in batch.runner_outputs if entry.result is not None}
+        case DecodeDone(output=RunnerOutput(request_id, result=DiffusionOutput() as output)):
+            return {request_id: output}
+        case StepProgress(request_id, output):
+            return {request_id: output}
+    return {}
 
 
 def encode(message: Message) -> bytes:

@@ -55,6 +55,11 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def descriptor_limit() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft
+
+
 def die_with_parent(parent_pid: int) -> None:
     """Have the kernel kill this process when the *thread* that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -65,8 +70,9 @@ def die_with_parent(parent_pid: int) -> None:
 def leave() -> NoReturn:
     """Exit without waiting for threads, or for the second that tearing down torch takes."""
     atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):  # the log's disk may be full
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(0)
 
 

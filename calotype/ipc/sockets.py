@@ -21,6 +21,7 @@ MAX_SOCKET_PATH = 107
 _PREFIX = "calotype-run-"
 _RING = (1).to_bytes(8, "little")  # what is written to an eventfd to make it readable
 
+S = TypeVar("S", bound=zmq.Socket)
 T = TypeVar("T")
 
 
@@ -33,10 +34,29 @@ def check_socket_path(path: Path) -> None:
             raise InvalidRequestError(f"{path} is in use; choose another socket_path")
 
 
-def bind_router(socket: zmq.Socket, path: str) -> None:
+def open_router(context: zmq.Context[S]) -> S:
+    socket = context.socket(zmq.ROUTER)
     socket.setsockopt(zmq.LINGER, 0)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # otherwise undeliverable messages vanish
-    socket.bind(f"ipc://{path}")
+    return socket
+
+
+class Listener:
+    """A socket's file, which cleaners of temporary folders remove from under it. Connections that exist live on."""
+
+    def __init__(self, socket: zmq.Socket, path: Path) -> None:
+        self.path = path
+        self._socket = socket
+        socket.bind(f"ipc://{path}")
+        self._trusted_users = (os.getuid(), path.parent.lstat().st_uid)
+
+    def restore(self) -> None:
+        """Put the file back if it is gone, unless another user has taken its folder's name meanwhile."""
+        with contextlib.suppress(OSError, zmq.ZMQError):  # the next call tries again
+            if not self.path.exists():
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if self.path.parent.lstat().st_uid in self._trusted_users:
+                    self._socket.bind(f"ipc://{self.path}")
 
 
 def connect_dealer(context: zmq.Context, path: str | Path, identity: bytes | None = None) -> zmq.Socket:
@@ -118,7 +138,7 @@ class Mailbox(Generic[T]):
     def drain(self) -> Iterator[T]:
         if not self._bell.closed:
             self._bell.read(8)
-        while self._items:
+        for _ in range(len(self._items)):  # later ones ring again, so a flood cannot keep the reader here
             yield self._items.popleft()
 
     def close(self) -> None:

@@ -26,11 +26,11 @@ class DoublingConv(nn.Module):
         return F.conv_transpose2d(x, self.weight, self.bias, stride=2, padding=1)
 
 
-def speed_up_vae(vae: Any) -> Any:
-    """`vae`, which is one of diffusers' picture VAEs, with the same results from less work."""
+def speed_up_vae(vae: Any, device: torch.device) -> Any:
+    """`vae`, which is one of diffusers' picture VAEs, with the same results from less work on `device`."""
     for block in vae.decoder.up_blocks:
         if block.upsamplers is not None:
             block.upsamplers[0] = DoublingConv(block.upsamplers[0].conv)
-    if vae.device.type == "cpu":  # on a GPU, torch's group norm would undo this layout in every layer
+    if device.type == "cpu":  # on a GPU, torch's group norm would undo this layout in every layer
         vae.to(memory_format=torch.channels_last)
     return vae

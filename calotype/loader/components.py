@@ -43,6 +43,12 @@ class Loader:
     shard_group: ShardGroup
     is_leader: bool
     announce: Callable[[str], None]
+    asleep: bool = False
+
+    @property
+    def weights_device(self) -> torch.device:
+        """While the engine sleeps the GPU is someone else's, and weights wait in host memory until it wakes."""
+        return torch.device("cpu") if self.asleep else self.device
 
     def transformer(self, build: Callable[[Weights, dict[str, Any]], T], component: str = "transformer") -> T:
         """Call `build` with a component's weights and its config, completed by the stock class's defaults."""
@@ -57,7 +63,7 @@ class Loader:
         self.announce(f"loading {component}")
         self.stock_class(component)  # refuses a component that needs the checkpoint's own code
         source = RandomWeights if self.config.load_format == "random" else Weights
-        weights = source(self.checkpoint, component, self.device, self.dtype, self.shard_group)
+        weights = source(self.checkpoint, component, self.weights_device, self.dtype, self.shard_group)
         yield weights
         weights.finish()
 
@@ -81,7 +87,7 @@ class Loader:
             model, report = stock.from_pretrained(
                 folder,
                 dtype=dtype or self.dtype,
-                device_map=None if self.device.type == "cpu" else {"": self.device},
+                device_map=None if self.weights_device.type == "cpu" else {"": self.device},
                 use_safetensors=True,
                 output_loading_info=True,
             )

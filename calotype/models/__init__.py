@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from calotype.inputs.arguments import Parameter
 from calotype.inputs.call import Call
-from calotype.inputs.planner import Layout, Planner
+from calotype.inputs.planner import Layout, Planner, Reading
 from calotype.inputs.segment_planner import SegmentPlanner
 from calotype.kv import DiffusionKVRequest
 from calotype.models.base.state import DiffusionRequestState
@@ -38,6 +38,7 @@ __all__ = [
     "Picture",
     "Planner",
     "Prompt",
+    "Reading",
     "Segment",
     "SegmentFamily",
     "SegmentPlanner",

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from calotype.models.base.family import Decoded, present
 from calotype.models.base.state import DiffusionRequestState, attach_stage_durations, merge_stage_durations
 from calotype.outputs import DiffusionOutput, Media, RunnerOutput
 from calotype.runner import device as devices
+from calotype.runner.cancelling import decode_until
 from calotype.runner.faults import Fault
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.timing import read_timers
@@ -23,11 +24,14 @@ from calotype.runner.timing import read_timers
 _LARGE_PIXELS = 512 * 512
 
 
-def decode(runner: DiffusionModelRunner, state: DiffusionRequestState) -> DiffusionOutput:
+def decode(
+    runner: DiffusionModelRunner, state: DiffusionRequestState, is_cancelled: Callable[[], bool]
+) -> DiffusionOutput:
     """The finished request, or its finished chunk."""
     read_timers(state)
     started = time.perf_counter()
-    decoded = runner.decode(state)
+    with decode_until(is_cancelled):
+        decoded = runner.decode(state)
     merge_stage_durations(state, {"decode": time.perf_counter() - started})
     state.peak_memory_mb = max(state.peak_memory_mb, devices.take_peak_mb(runner.device))
     return to_output(state, decoded)
@@ -58,7 +62,10 @@ def is_large_decode(state: DiffusionRequestState) -> bool:
 
 
 class BackgroundDecoder:
-    """The main thread holds `stepping` during a scheduler step. When memory is short, each waits for the other."""
+    """The main thread holds `stepping` during a scheduler step. When memory is short, each waits for the other.
+
+    Every decode is answered by a `DecodeDone`, even a cancelled one: until then the engine counts it as running.
+    """
 
     def __init__(self, runner: DiffusionModelRunner, send: Callable[[Message], None]) -> None:
         self._runner = runner
@@ -66,17 +73,28 @@ class BackgroundDecoder:
         self._device = runner.device
         self._thread = ThreadPoolExecutor(1, "decode")
         self._stream = devices.side_stream(runner.device)
-        self._queued: dict[str, Future[None]] = {}
+        self._queued: dict[str, tuple[Future[None], threading.Event]] = {}  # each with what cancels it
+        self._stopping: Future[None] | None = None  # the last decode that was cancelled while it ran
         self._decoding = threading.Lock()
         self._allocated_at_start = 0
         self.stepping = threading.Lock()
 
     def submit(self, step_id: int, state: DiffusionRequestState) -> None:
-        self._queued[state.request_id] = self._thread.submit(self._run, step_id, state, devices.mark(self._device))
+        cancelled = threading.Event()
+        future = self._thread.submit(self._run, step_id, state, devices.mark(self._device), cancelled)
+        self._queued[state.request_id] = (future, cancelled)
 
     def cancel(self, request_id: str) -> None:
-        if future := self._queued.pop(request_id, None):
-            future.cancel()
+        if request_id in self._queued:
+            future, cancelled = self._queued.pop(request_id)
+            cancelled.set()
+            if future.running():
+                self._stopping = future
+
+    def wait_for_cancelled(self) -> None:
+        """Returns once no cancelled decode holds memory."""
+        if self._stopping is not None:
+            wait([self._stopping])
 
     def paused(self) -> threading.Lock:
         """While this is held, no decode takes memory."""
@@ -88,12 +106,14 @@ class BackgroundDecoder:
             return 0
         return max(0, devices.allocated_bytes(self._device) - self._allocated_at_start)
 
-    def _run(self, step_id: int, state: DiffusionRequestState, denoised: torch.cuda.Event | None) -> None:
+    def _run(
+        self, step_id: int, state: DiffusionRequestState, denoised: torch.cuda.Event | None, cancelled: threading.Event
+    ) -> None:
         self._allocated_at_start = devices.allocated_bytes(self._device)
         for exclusion in (self._decoding, self.stepping):
             try:
                 with exclusion, devices.beside_steps(self._stream, denoised):
-                    result = decode(self._runner, state)
+                    result = decode(self._runner, state, cancelled.is_set)
                 break
             except Exception as error:
                 fault = Fault.of(error, "decode", self._runner.rank)

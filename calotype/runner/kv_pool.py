@@ -31,6 +31,7 @@ class KVPool:
         self._guidance_group = guidance_group
         self._layers = family.attention_layers()
         self._handle: TensorHandle | None = None
+        self._postponed_pages = 0
         self.cache_roles = sorted({layer.cache_role for layer in self._layers.values()})
         self.allocations: dict[str, DiffusionKVMetadata] = {}
         self.own: dict[str, DiffusionKVMetadata] = {}
@@ -63,12 +64,18 @@ class KVPool:
             self.backend.resize_kv_cache(num_pages)
         return self._shared()
 
+    def postpone(self, num_pages: int) -> None:
+        """For a worker that starts asleep: its first pool is made by `restore`."""
+        self._postponed_pages = num_pages
+
     def release(self) -> None:
         self.backend.release_kv_cache()
         self._handle = None
 
     def restore(self) -> SharedPool:
         """Bring back a released pool, empty."""
+        if self.backend.kv_cache_config is None:
+            return self.allocate(self._postponed_pages)
         self.backend.refresh_block_table_layout()
         return self._shared()
 

@@ -20,6 +20,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.models.registry import choose_planner
 from calotype.plugins import import_class
 from calotype.runner import device as devices
+from calotype.runner.cancelling import make_decoders_cancellable
 from calotype.runner.forward_batch import ForwardBatchBuilder
 from calotype.runner.kernels import choose_kernels
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
@@ -57,6 +58,7 @@ class DiffusionModelRunner:
         self.device = devices.choose_device(od_config, rank)
         self.dtype = devices.choose_dtype(od_config, self.device)
         self.grid = RankGrid(od_config, rank, self.device, store_path)
+        self.starts_asleep = False  # it replaces a worker that was lost during a sleep
         self.states: dict[str, DiffusionRequestState] = {}
         self._profile: tuple[torch.profiler.profile, Path] | None = None
 
@@ -76,10 +78,19 @@ class DiffusionModelRunner:
     def load_model(self, checkpoint: Checkpoint, announce: Callable[[str], None]) -> Loaded:
         announce("importing diffusers")
         planner = choose_planner(checkpoint, self.od_config)
+        grid = self.grid
         loader = Loader(
-            checkpoint, self.od_config, self.device, self.dtype, self.grid.tensor, self.grid.is_leader, announce
+            checkpoint,
+            self.od_config,
+            self.device,
+            self.dtype,
+            grid.tensor,
+            grid.is_leader,
+            announce,
+            self.starts_asleep,
         )
         self.family = import_class(planner.family, Family)(loader).eval()
+        make_decoders_cancellable(self.family)
         loaded = Loaded(
             str(self.device), str(self.dtype).removeprefix("torch."), "diffusers", [], 1, self.family.report()
         )

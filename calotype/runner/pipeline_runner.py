@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from calotype.errors import DiffusionRequestAbortedError
 from calotype.ipc.messages import Message
 from calotype.models.base.state import (
     DiffusionRequestState,
@@ -11,6 +12,7 @@ from calotype.models.base.state import (
     merge_stage_durations,
 )
 from calotype.runner import device as devices
+from calotype.runner.cancelling import decode_until
 from calotype.runner.decoding import to_output
 from calotype.runner.faults import Fault
 from calotype.runner.model_runner import DiffusionModelRunner
@@ -45,7 +47,7 @@ class PipelineRunner:
         try:
             self._generate(states, report)
             return
-        except _Cancelled:
+        except (_Cancelled, DiffusionRequestAbortedError):
             report.abort(states)
             return
         except Exception as error:
@@ -69,7 +71,8 @@ class PipelineRunner:
         started = time.perf_counter()
         clear_pipeline_stage_durations(family)
         inputs = [self._requests.read_inputs(state.request_id) for state in states]
-        results = self._runner.generate(states, inputs, on_step)
+        with decode_until(lambda: self._is_cancelled(report.step_id)):
+            results = self._runner.generate(states, inputs, on_step)
         durations = consume_pipeline_stage_durations(family) or {"pipeline": time.perf_counter() - started}
         peak = devices.take_peak_mb(self._runner.device)
         for state in states:

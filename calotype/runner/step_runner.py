@@ -48,6 +48,10 @@ class StepRunner:
 
     def execute(self, output: DiffusionSchedulerOutput) -> None:
         report = StepReport(self._runner, output, self._send)
+        for request_id in output.finished_req_ids:  # first, because a decode that is short of memory holds the lock
+            self._background.cancel(request_id)
+        if output.kv_pool_pages or self._pages_owed:
+            self._background.wait_for_cancelled()
         with self._background.stepping:
             new = self._requests.update(output)
             self._free_pages(output)
@@ -83,8 +87,6 @@ class StepRunner:
     # Pages.
 
     def _free_pages(self, output: DiffusionSchedulerOutput) -> None:
-        for request_id in output.finished_req_ids:
-            self._background.cancel(request_id)
         if output.finished_req_ids or output.preempted_req_ids:
             self._pool.remove([*output.finished_req_ids, *output.preempted_req_ids])
             self._runner.batch_builder.forget()
@@ -248,7 +250,7 @@ class StepRunner:
             if not self._grid.is_leader:
                 return
             if state.denoise_completed:
-                result = decoding.decode(self._runner, state)
+                result = decoding.decode(self._runner, state, lambda: self._is_cancelled(report.step_id))
                 result.chunk_index = state.chunk_index if state.plan.chunks else None
             else:
                 result = decoding.preview(self._runner, state, predictions[state])

@@ -28,8 +28,8 @@ _PAGES_AT_ONCE = 4
 class _Copy:
     """One load on this rank. Once `outcome` is set, its thread writes no more pages."""
 
-    def __init__(self, timeout: float) -> None:
-        self.deadline = time.monotonic() + timeout
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
         self.lock = threading.Lock()
         self.ended = threading.Event()
         self.outcome: bool | None = None
@@ -47,7 +47,7 @@ class _Copy:
 
 
 class KVConnector:
-    """Every load ends, done or failed, within `timeout` and without the sender's help."""
+    """Every load ends, done or failed, by its deadline and without the sender's help."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class KVConnector:
     def _start(self, load: KVLoad) -> None:
         if load.load_id in self._copies or load.load_id in self._outcomes:
             raise ValueError(f"{load.load_id} was started twice")
-        copy = self._copies[load.load_id] = _Copy(self._backend.od_config.kv_transfer_timeout)
+        copy = self._copies[load.load_id] = _Copy(load.deadline)
         if load.target_group != self._grid.guidance.rank:
             copy.end(True)
             return
@@ -126,6 +126,8 @@ class KVConnector:
                     pages = self._read_pages(source, load.source_pages[some])
                 if not process.is_alive(pid):  # what a dead process's GPU memory holds is anyone's guess
                     raise ConnectionError("the sender has died")
+                if time.monotonic() >= load.deadline:  # the sender may have used the pages again
+                    raise TimeoutError("kv_transfer_timeout has passed")
                 with copy.lock, devices.beside_steps(self._stream, queued):
                     if copy.outcome is not None:
                         return

@@ -46,25 +46,18 @@ logger = get_logger(__name__)
 
 class Worker:
     def __init__(self, address: str, identity: bytes) -> None:
-        self._address = address
-        self._identity = identity
-        self._context = zmq.Context()
-        self._sockets = threading.local()
+        context = zmq.Context()
+        self._socket = connect_dealer(context, address, identity)
+        # The decoding thread's. It connects now, because the address may be gone by the time of the first decode.
+        self._second_socket = connect_dealer(context, address, identity + b"/decode")
         self._decode: messages.Decoder[ToWorker] = messages.Decoder(ToWorker)
         self._exported: dict[str, TensorHandle] = {}  # until the engine releases them
-
-    @property
-    def _socket(self) -> zmq.Socket:
-        """The calling thread's own socket. Only the main thread's receives."""
-        if not hasattr(self._sockets, "socket"):
-            suffix = b"" if threading.current_thread() is threading.main_thread() else b"/decode"
-            self._sockets.socket = connect_dealer(self._context, self._address, self._identity + suffix)
-        return self._sockets.socket
 
     def send(self, message: Message) -> None:
         data = messages.encode(message)
         self._exported.update({handle.key: handle for handle in _handles(message)})
-        self._socket.send(data)
+        socket = self._socket if threading.current_thread() is threading.main_thread() else self._second_socket
+        socket.send(data)
 
     def run(self) -> None:
         self.send(Hello(os.getpid()))
@@ -90,7 +83,13 @@ class Worker:
             return
         with torch.inference_mode(False), torch.no_grad():  # weights must stay ordinary tensors, so that they can move
             runner = import_class(start.runner_class, DiffusionModelRunner)(start.config, start.rank, start.store)
-            self.send(runner.load_model(Checkpoint(start.model_path), lambda name: self.send(Phase(name))))
+            runner.starts_asleep = start.mode.asleep
+            loaded = runner.load_model(Checkpoint(start.model_path), lambda name: self.send(Phase(name)))
+            if start.mode.asleep:
+                runner._sleep()
+            if start.mode.profile_prefix is not None:
+                runner._start_profile(start.mode.profile_prefix)
+            self.send(loaded)
         gc.freeze()  # or every full collection walks the libraries' millions of objects, in the middle of a step
         gc.enable()
         cancelled_step = memoryview(memfd.attach(start.cancel_flag, writable=False)).cast("q")
@@ -127,6 +126,9 @@ class Worker:
 
 
 def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, Any] | None:
+    if runner.starts_asleep and runner.kv_pool is not None:
+        runner.kv_pool.postpone(num_pages)
+        return None
     try:
         return runner.allocate_pool(num_pages)
     except torch.OutOfMemoryError as error:
@@ -137,7 +139,7 @@ def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, An
 def _handles(message: Message) -> list[TensorHandle]:
     if isinstance(message, Reply) and message.handle is not None:
         return [message.handle]
-    return [handle for output in messages.outputs_in(message) for handle in handles_of(output)]
+    return [handle for output in messages.outputs_in(message).values() for handle in handles_of(output)]
 
 
 def _innermost_line(error: Exception) -> str:

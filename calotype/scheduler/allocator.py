@@ -93,6 +93,9 @@ class PageAllocator:
         allocation = self.lay_out(sequences)
         return max(self._count_new_pages(allocation, group, set()) for group in range(len(self.pools)))
 
+    def stored_tokens(self, sequences: Sequence[DiffusionKVRequest]) -> int:
+        return sum(blocks.tokens for blocks in self._lay_out(sequences).ranges)
+
     def _count_new_pages(self, allocation: Allocation, group: int, known: set[bytes]) -> int:
         count = 0
         for blocks in allocation.ranges:
@@ -123,6 +126,17 @@ class PageAllocator:
         if stored := sum(blocks.tokens for blocks in allocation.ranges):
             encode = encode * prefill // stored  # what is cached needs no encoding
         return plan.step_tokens + prefill + encode, allocation
+
+    def refill_displaced_by(self, leader: SchedulerRequestState) -> int:
+        """About the tokens that others would have to compute again if `leader` led the next forward."""
+        refills = [state.refill_work for state in self.residents if state is not leader]
+        if self.pool_size_for(leader, self.residents) != self.num_pages:
+            return sum(refills)
+        has_place = len(self.residents) < self._config.max_resident_requests
+        has_pages = all(leader.pages_needed <= pool.num_available for pool in self.pools)
+        if leader.allocation or (has_place and has_pages):
+            return 0
+        return min(sum(refills), leader.refill_work + max(refills, default=0))  # they give up their pages whole
 
     def why_too_large(self, state: SchedulerRequestState) -> str | None:
         """The error for a request that could never run here."""

@@ -1,5 +1,7 @@
 """The scheduler's side of copying prefix pages from another replica. Each copy is called a load."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,11 +24,16 @@ PinOnSender = Callable[[SenderInfo, Sequence[bytes]], PinnedBlocks | None]
 
 
 class KVTransferTracker:
-    """The loads that have been planned or started, and the blocks that they pin on their senders."""
+    """The loads that have been planned or started, and the blocks that they pin on their senders.
 
-    def __init__(self, pin_on_sender: PinOnSender | None = None) -> None:
+    A pin ends at its load's deadline even if the receiver hangs. The receiver uses no page that it reads after that.
+    """
+
+    def __init__(self, pin_on_sender: PinOnSender | None = None, timeout: float = math.inf) -> None:
         self._pin_on_sender = pin_on_sender
-        self._pinned: dict[str, PinnedBlocks] = {}  # by load id
+        self._timeout = timeout
+        self._loads: dict[str, KVLoad] = {}  # those that have not ended, by id
+        self._pinned: dict[str, PinnedBlocks] = {}  # by load id, oldest first
 
         # What the workers will be told in the next scheduler step.
         self._planned: list[KVLoad] = []
@@ -40,22 +47,32 @@ class KVTransferTracker:
 
     @property
     def in_flight(self) -> bool:
-        return bool(self._pinned)
+        return bool(self._loads)
+
+    @property
+    def deadline(self) -> float:
+        """When the oldest pin expires."""
+        if not self._pinned:
+            return math.inf
+        return self._loads[next(iter(self._pinned))].deadline
 
     def is_loading(self, allocation: Allocation | None) -> bool:
-        return allocation is not None and not allocation.load_ids.isdisjoint(self._pinned)
+        return allocation is not None and not allocation.load_ids.isdisjoint(self._loads)
 
     def plan(self, allocation: Allocation, sender: SenderInfo | None, *, prefetch: bool) -> None:
         """Plan to copy whatever the sender holds of the pages that a new allocation would have to write."""
         if sender is None or self._pin_on_sender is None:
             return
         loads = self._prefetches if prefetch else self._planned
+        deadline = time.monotonic() + self._timeout
         for position, blocks in enumerate(allocation.ranges):
             if pinned := self._pin_on_sender(sender, blocks.hashes[blocks.cached :]):
                 load_id = kv_load_id(allocation.generation, position)
                 targets = blocks.receive(len(pinned.pages))
-                loads.append(KVLoad(load_id, sender, pinned.group, blocks.group, pinned.pages, targets))
+                load = KVLoad(load_id, sender, pinned.group, blocks.group, pinned.pages, targets, deadline)
+                loads.append(load)
                 allocation.load_ids.add(load_id)
+                self._loads[load_id] = load
                 self._pinned[load_id] = pinned
 
     def require(self, allocation: Allocation) -> None:
@@ -85,11 +102,19 @@ class KVTransferTracker:
         """Unpin the blocks of the loads that have ended. Returns how many pages arrived."""
         received = 0
         for load_id, succeeded in outcomes.items():
-            if pinned := self._pinned.pop(load_id, None):
-                pinned.pool.release(pinned.pages)
-                if succeeded:
-                    received += len(pinned.pages)
+            self._unpin(load_id)
+            load = self._loads.pop(load_id, None)
+            if load and succeeded:
+                received += len(load.source_pages)
         return received
 
+    def expire(self, now: float) -> None:
+        while self.deadline <= now:
+            self._unpin(next(iter(self._pinned)))
+
     def fail_all(self) -> None:
-        self.end(dict.fromkeys(self._pinned, False))
+        self.end(dict.fromkeys(self._loads, False))
+
+    def _unpin(self, load_id: str) -> None:
+        if pinned := self._pinned.pop(load_id, None):
+            pinned.pool.release(pinned.pages)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from calotype.config import DiffusionConfig
 from calotype.outputs import BaseRunnerOutput, RunnerOutput
 from calotype.request import DiffusionRequest
+from calotype.scheduler.ageing import has_turn
 from calotype.scheduler.allocator import PageAllocator
 from calotype.scheduler.keys import BatchKey
 from calotype.scheduler.kv_transfer import KVTransferTracker, PinOnSender
@@ -22,9 +23,6 @@ from calotype.scheduler_output import (
     KVPrefetchJob,
     NewRequestData,
 )
-
-AGEING_RATIO = 8
-"""The oldest request leads a forward once others have computed this many times the tokens of one of its steps."""
 
 
 class BaseScheduler(ABC):
@@ -54,7 +52,7 @@ class BaseScheduler(ABC):
     def initialize(self, capacity: Capacity) -> None:
         """Start with an empty pool and no requests. Called again whenever the workers lose their pages."""
         self.transfers.fail_all()
-        self.transfers = KVTransferTracker(self._pin_on_sender)
+        self.transfers = KVTransferTracker(self._pin_on_sender, self.od_config.kv_transfer_timeout)
         self.capacity = capacity
         self.allocator = PageAllocator(self.od_config, capacity, self.transfers)
         self._states.clear()
@@ -106,6 +104,7 @@ class BaseScheduler(ABC):
             cycle_work=work,
             last_served=self._work_clock,
             pages_needed=self.allocator.pages_needed(request.diffusion_kv_requests),
+            refill_work=self.allocator.stored_tokens(request.diffusion_kv_requests) + request.plan.encode_tokens,
             needs_room=needs_room,
         )
         request.diffusion_kv_requests = ()  # the workers have no use for them
@@ -164,10 +163,17 @@ class BaseScheduler(ABC):
     def give_away_waiting(self) -> DiffusionRequest | None:
         """Remove the best request that has not begun here, so that an idle replica can run it."""
         for state in self._queue.best(2 * self.od_config.max_resident_requests):
-            if state.status is Status.WAITING and state.allocation is None:
-                self._remove(state)
-                return self.pop_request_state(state.request_id).req
+            if request := self.give_away(state.request_id):
+                return request
         return None
+
+    def give_away(self, request_id: str) -> DiffusionRequest | None:
+        """Remove a request, unless it has begun."""
+        state = self._states[request_id]
+        if state.status is not Status.WAITING or state.allocation is not None:
+            return None
+        self._remove(state)
+        return self.pop_request_state(request_id).req
 
     def give_away_all(self) -> list[tuple[DiffusionRequest, Status]]:
         """After the workers have died: every request that has had no last output. Call `initialize` next."""
@@ -269,12 +275,11 @@ class BaseScheduler(ABC):
         )
 
     def _overdue(self) -> SchedulerRequestState | None:
-        """The oldest request, if it has waited for as long as `AGEING_RATIO` allows."""
+        """The oldest request, if it is its turn."""
         oldest = next(iter(self._by_age), None)
-        if oldest is None or oldest.status is Status.RUNNING:
-            return None
-        waited = self._work_clock - oldest.last_served
-        return oldest if waited >= AGEING_RATIO * oldest.cycle_work else None
+        if oldest is not None and has_turn(oldest, self._work_clock - oldest.last_served, self.allocator):
+            return oldest
+        return None
 
     def _pick_batch(self, overdue: SchedulerRequestState | None) -> None:
         """Choose a leader, and fill the forward behind it. If the leader must wait for pages, so does everyone."""
@@ -379,6 +384,8 @@ class BaseScheduler(ABC):
             state.last_step_id = step_id
             work += state.cycle_work
             state.cycles_left -= 1
+            if state.turn_steps:
+                state.turn_steps -= 1
             if not state.cycles_left:
                 del self._by_age[state]
                 self._batch.remove(state)

@@ -103,6 +103,8 @@ class SchedulerRequestState:
     installed: bool = False  # the workers have been sent the current allocation
     rank: tuple[int, ...] = ()  # its place in the queue, while it is there
     pages_needed: int = 0  # from an empty pool
+    refill_work: int = 0  # the tokens that it costs to lose its pages
+    turn_steps: int = 0  # what is left of the turn that it has got for being the oldest
     needs_room: bool = False  # it ran out of memory beside the usual pool, so it runs with only its own pages
 
     def is_finished(self) -> bool:

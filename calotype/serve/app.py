@@ -53,11 +53,12 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
             return [str(request.url_for("picture", name=name)) for name in store.put(contents, body.output_format)]
 
         check_model(body.model)
-        if (state := await service.current_state()) != "ready":
+        state, _ = await service.look()
+        if state not in ("ready", "restarting"):  # a request waits out a restart, as those before it do
             raise errors.unavailable(state)
         arguments = await asyncio.to_thread(to_arguments, body, service.client.info, options.loras)
         job = _context(request).job = await service.client.submit(body.prompt, **arguments)
-        del arguments  # the uploads need not stay in memory while the job waits
+        await request.close()  # the uploads need not stay while the job waits
         for label in filter(None, (body.user, body.safety_identifier)):
             logger.info("request %s is for user %r", job.id, label[:200])
         if body.stream:
@@ -89,7 +90,7 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
 
     @app.get(HEALTH, responses={503: {"model": Health}})
     async def health(response: Response) -> Health:
-        state = await service.current_state()
+        state, _ = await service.look()
         response.status_code = 200 if state == "ready" else 503
         return Health(status=state)
 

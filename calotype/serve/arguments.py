@@ -1,14 +1,15 @@
 """Turns an HTTP request into the client's arguments. Whatever the model cannot honour is refused here."""
 
 import contextlib
-import io
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 from PIL import Image
 
 from calotype.client import ModelInfo
+from calotype.client.pictures import PictureSource
+from calotype.errors import InvalidRequestError
 from calotype.serve.errors import ApiError
 from calotype.serve.schema import PASSED_ON, Edit, ImageRequest
 
@@ -18,7 +19,7 @@ _OTHER_GUIDANCE = {"guidance_scale": "true_cfg_scale", "true_cfg_scale": "guidan
 
 
 def to_arguments(body: ImageRequest, info: ModelInfo, loras: Mapping[str, str]) -> dict[str, Any]:
-    """Blocks while it reads uploads, which reach the client as bytes alone."""
+    """Blocks while it reads a mask's header. Uploads reach the client as open files, never as paths."""
     if info.output_kind != "images":
         raise ApiError(400, f"this model makes {info.output_kind}, not images; use the Python client", param="model")
     _check_combinations(body)
@@ -40,11 +41,11 @@ def to_arguments(body: ImageRequest, info: ModelInfo, loras: Mapping[str, str]) 
             raise ApiError(400, f"unknown LoRA; this server offers {', '.join(loras) or 'none'}", param="lora")
         arguments["lora"] = (loras[body.lora], 1.0 if body.lora_scale is None else body.lora_scale)
     if isinstance(body, Edit):
-        pictures = [upload.file.read() for upload in body.image]
+        pictures = [upload.file for upload in body.image]
         arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
         if body.mask is not None:
             _require("mask_image", info)
-            arguments["mask_image"] = _white_where_clear(body.mask.file.read(), info.config.max_input_pixels)
+            arguments["mask_image"] = _open_mask(body.mask.file, info.config.max_input_pixels)
     for name in arguments:
         _require(name, info)
     return arguments
@@ -74,15 +75,16 @@ def _preview_interval(steps: int, count: int) -> int:
     return max(1, min(math.ceil(steps / (count + 1)), (steps - 1) // count))
 
 
-def _white_where_clear(content: bytes, max_pixels: int) -> bytes:
+class _Mask(PictureSource):
     """OpenAI marks what to repaint by transparency, and diffusers by white."""
-    alpha = None
-    # Pillow's decoders raise many types for a damaged file.
-    with contextlib.suppress(Exception), Image.open(io.BytesIO(content), formats=["PNG"]) as mask:
-        if mask.width * mask.height <= max_pixels and mask.has_transparency_data:
-            alpha = mask.convert("RGBA").getchannel("A")
-    if alpha is None:
-        raise ApiError(400, f"mask must be a PNG with transparency, of at most {max_pixels} pixels", param="mask")
-    converted = io.BytesIO()
-    alpha.point([255] + [0] * 255).save(converted, "PNG")
-    return converted.getvalue()
+
+    def load(self) -> Image.Image:
+        return super().load().getchannel("A").point([255] + [0] * 255).convert("RGB")
+
+
+def _open_mask(file: BinaryIO, max_pixels: int) -> _Mask:
+    with contextlib.suppress(InvalidRequestError):
+        mask = _Mask(file, "mask", max_pixels)
+        if mask.format == "PNG" and mask.has_alpha:
+            return mask
+    raise ApiError(400, f"mask must be a PNG with transparency, of at most {max_pixels} pixels", param="mask")

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from calotype.config import unknown_name
-from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError
+from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, describe
 from calotype.logs import get_logger
 from calotype.serve.schema import ImageRequest
 
@@ -61,11 +61,19 @@ def unavailable(state: str) -> ApiError:
     return ApiError(503, "the engine has stopped taking requests; see /health", code="unavailable")
 
 
+def too_busy(message: str) -> ApiError:
+    return ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+
 def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiError:
     """What a caller is told. The causes of the server's own failures go to the log alone."""
     match error:
         case ApiError():
             return error
+        case HTTPException(__cause__=OSError() | MemoryError() as cause):  # FastAPI blames the body for any failure
+            logger.error("request %s: cannot keep its body: %s", request_id, describe(cause))
+            message = f"the server has no room for request {request_id}; its log has the cause"
+            return ApiError(503, message, code="no_room", headers={"Retry-After": "5"})
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():
@@ -73,7 +81,7 @@ def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiE
         case InvalidRequestError():
             return ApiError(400, _without_paths(str(error), loras))
         case QueueFullError():
-            return ApiError(429, str(error), code="queue_full", headers={"Retry-After": "1"})
+            return too_busy(_without_paths(str(error), loras))
         case EngineDeadError():
             return unavailable("failed")
     logger.error("request %s: %s", request_id, error, exc_info=None if isinstance(error, CalotypeError) else error)

@@ -11,12 +11,14 @@ from prometheus_client.registry import Collector
 from calotype.serve.service import Service, State
 from calotype.serve.store import Store
 
-_STATS_SECONDS = 5
 _HTTP_BUCKETS = (0.025, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 # By key of `stats()`: the metric's name and its meaning.
 _GAUGES = {
     "running": ("requests_running", "Requests being computed."),
     "waiting": ("requests_waiting", "Requests in the queue."),
+    "held_back": ("requests_held_back", "Requests that wait for their client to collect its results."),
+    "held_bytes": ("held_bytes", "Queued inputs and uncollected results."),
+    "held_descriptors": ("held_descriptors", "The descriptors of queued inputs and uncollected results."),
     "kv_pages_total": ("kv_pages", "K/V pages in the pool."),
     "kv_pages_in_use": ("kv_pages_in_use", "K/V pages that live requests hold."),
     "replicas_ready": ("replicas_ready", "Replicas that can take work."),
@@ -34,6 +36,7 @@ class Metrics(Collector):
     def __init__(self, service: Service, store: Store) -> None:
         self._service = service
         self._store = store
+        self._state: State = "loading"
         self._stats: dict[str, Any] | None = None
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -48,16 +51,13 @@ class Metrics(Collector):
 
     async def render(self) -> bytes:
         """The engine's figures are left out while it cannot give them."""
-        self._stats = await self._service.stats(_STATS_SECONDS)
+        self._state, self._stats = await self._service.look()
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         states = GaugeMetricFamily("calotype_state", "1 for the state that /health reports.", labels=["state"])
-        current = self._service.state
-        if self._stats and self._stats["asleep"]:
-            current = "asleep"
         for state in get_args(State):
-            states.add_metric([state], state == current)
+            states.add_metric([state], state == self._state)
         yield states
         yield GaugeMetricFamily("calotype_stored_bytes", "Pictures kept for URLs.", self._store.num_bytes)
         if self._stats is not None:

@@ -1,42 +1,53 @@
-"""What holds for every route: the key, the bound on bodies, the abort on a dropped connection, ids and logs."""
+"""What holds for every route: the key, the bounds on requests, the abort on a dropped connection, ids and logs."""
+
+from __future__ import annotations
 
 import asyncio
+import functools
 import hashlib
 import logging
 import secrets
 import time
 import uuid
+from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from calotype.client import AsyncJob
-from calotype.logs import get_logger
-from calotype.serve.errors import ApiError
+from calotype.logs import Throttle, get_logger
+from calotype.serve.connections import Connection, Connections
+from calotype.serve.errors import ApiError, too_busy
 from calotype.serve.metrics import Metrics
 from calotype.serve.options import MIB, HttpOptions
 
 logger = get_logger(__name__)
+jobless_logger = get_logger(f"{__name__}.jobless")  # such requests cost a caller nothing, so there may be a flood
+jobless_logger.addFilter(Throttle())
 
 HEALTH = "/health"
 EDITS = "/v1/images/edits"
 FILES = "/v1/images/files/"
 _MAX_JSON_BYTES = MIB  # JSON is parsed on the event loop, and holds no pictures
+_SMALL_BODY_BYTES = 2**16  # the cap on connections bounds these
 _DROPPED = 499  # the status recorded for a caller that left before its response ended
 
 
 class RequestContext:
     """One request with its response. A route that starts a job leaves it in `job`, to be aborted at the end."""
 
-    def __init__(self, receive: Receive, send: Send, max_bytes: int) -> None:
+    def __init__(
+        self, receive: Receive, send: Send, connection: Connection, check_size: Callable[[RequestContext, int], None]
+    ) -> None:
         self.job: AsyncJob | None = None
         self.status = _DROPPED
         self.answered = False
+        self.num_bytes = 0  # of its body, so far
         self._own_id = uuid.uuid4().hex
         self._receive = receive
         self._send = send
-        self._max_bytes = max_bytes
-        self._num_bytes = 0
+        self._connection = connection
+        self._check_size = check_size
         self._body_read = asyncio.Event()
         self._dropped = asyncio.Event()
 
@@ -45,17 +56,15 @@ class RequestContext:
         """The engine's id for the request, once it has one."""
         return self._own_id if self.job is None else self.job.id
 
-    def check_size(self, num_bytes: int) -> None:
-        if num_bytes > self._max_bytes:
-            raise ApiError(413, f"the body may have at most {self._max_bytes} bytes", code="body_too_large")
-
     async def receive(self) -> Message:
         if self._body_read.is_set():  # from here on, only `cancel_when_dropped` listens to the connection
             await self._dropped.wait()
             return {"type": "http.disconnect"}
         message = await self._receive()
-        self._num_bytes += len(message.get("body", b""))
-        self.check_size(self._num_bytes)
+        size = len(message.get("body", b""))
+        self.num_bytes += size
+        self._check_size(self, self.num_bytes)
+        self._connection.on_body(size, is_last=not message.get("more_body"))
         if message["type"] == "http.disconnect":
             self._dropped.set()
         if not message.get("more_body"):
@@ -83,11 +92,13 @@ class RequestContext:
 class Middleware:
     """Wraps the whole application. It checks the key before a byte of the body is read."""
 
-    def __init__(self, app: ASGIApp, options: HttpOptions, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, options: HttpOptions, metrics: Metrics, connections: Connections) -> None:
         self._app = app
         self._metrics = metrics
         self._api_key = options.api_key
         self._max_bytes = int(options.max_body_mb * MIB)
+        self._max_buffered = int(options.max_buffered_mb * MIB)
+        self._connections = connections
         self._contexts: set[RequestContext] = set()
 
     @property
@@ -97,11 +108,11 @@ class Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
-        limit = self._max_bytes
-        if scope["path"] != EDITS:
-            limit = min(limit, _MAX_JSON_BYTES)
-        context = scope["calotype.context"] = RequestContext(receive, send, limit)
+        connection: Connection = scope["state"]["connection"]
+        check_size = functools.partial(self._check_size, scope)
+        context = scope["calotype.context"] = RequestContext(receive, send, connection, check_size)
         self._contexts.add(context)
+        connection.on_request(has_body=scope["method"] == "POST")
         answering = asyncio.create_task(self._answer(scope, context))
         watching = asyncio.create_task(context.cancel_when_dropped(answering))
         try:
@@ -110,6 +121,7 @@ class Middleware:
             watching.cancel()
             answering.cancel()  # in case this task was cancelled first
             self._contexts.remove(context)
+            connection.on_response()
             if context.job is not None:
                 context.job.abort()
             self._record(scope, context, time.monotonic() - started)
@@ -121,11 +133,25 @@ class Middleware:
         try:
             if scope["path"] != HEALTH and not scope["path"].startswith(FILES):  # a picture's name is its own key
                 self._check_key(headers.get("authorization", ""))
-            context.check_size(int(headers.get("content-length", 0)))
+            self._check_size(scope, context, int(headers.get("content-length", 0)))
+            if scope["method"] == "POST" and len(self._contexts) > self._connections.max_busy:
+                raise too_busy(f"the server is working on {self._connections.max_busy} requests; try again later")
         except ApiError as error:
             await error.as_response()(scope, context.receive, context.send)
         else:
             await self._app(scope, context.receive, context.send)
+
+    def _check_size(self, scope: Scope, context: RequestContext, num_bytes: int) -> None:
+        limit = self._max_bytes
+        if scope["path"] != EDITS:
+            limit = min(limit, _MAX_JSON_BYTES)
+        if num_bytes > limit:
+            raise ApiError(413, f"the body may have at most {limit} bytes", code="body_too_large")
+        if num_bytes > _SMALL_BODY_BYTES:
+            uploads = sum(other.num_bytes for other in self._contexts if other.job is None and other is not context)
+            others = uploads + self._connections.unsent_bytes
+            if others and others + num_bytes > self._max_buffered:
+                raise too_busy(f"the server holds {others} bytes of uploads and responses; try again later")
 
     def _check_key(self, authorization: str) -> None:
         if self._api_key is None:
@@ -141,7 +167,8 @@ class Middleware:
         status = context.status if context.answered else _DROPPED
         self._metrics.count_response(route, status, seconds)
         level = logging.DEBUG if route in (HEALTH, "/metrics") else logging.INFO
-        logger.log(level, "request %s: %s %s gave %d after %.2f s", context.id, scope["method"], route, status, seconds)
+        log = logger if context.job is not None else jobless_logger
+        log.log(level, "request %s: %s %s gave %d after %.2f s", context.id, scope["method"], route, status, seconds)
 
 
 def _digest(key: str) -> bytes:

@@ -18,3 +18,6 @@ class HttpOptions:
     max_body_mb: float = 64
     max_stored_mb: float = 512
     url_seconds: float = 600
+    max_buffered_mb: float = 2048
+    max_connections: int = 4096
+    stall_seconds: float = 30

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import uvicorn
 
 from calotype.errors import InvalidRequestError
-from calotype.logs import get_logger
+from calotype.ipc.process import descriptor_limit
+from calotype.logs import Throttle, get_logger
 from calotype.serve.app import make_app
+from calotype.serve.connections import Connection, Connections
 from calotype.serve.metrics import Metrics
 from calotype.serve.middleware import Middleware
 from calotype.serve.options import MIB, HttpOptions
@@ -19,6 +22,7 @@ from calotype.serve.store import Store
 
 logger = get_logger(__name__)
 
+_BACKLOG = 2048
 _LAST_FETCH_SECONDS = 5
 _LAST_WORDS_SECONDS = 5
 _POLL_SECONDS = 0.05
@@ -32,10 +36,11 @@ class HttpServer:
         self._store = Store(int(options.max_stored_mb * MIB), options.url_seconds)
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         try:
-            self._listener = socket.create_server((options.host, options.port), family=family)
+            self._listener = socket.create_server((options.host, options.port), family=family, backlog=_BACKLOG)
         except (OSError, OverflowError) as error:
             raise InvalidRequestError(f"cannot listen on {options.host} port {options.port}: {error}") from error
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+        self._listener.setblocking(False)
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if family is socket.AF_INET6 else f"http://{host}:{port}"
         if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
@@ -43,7 +48,12 @@ class HttpServer:
 
     def start(self, service: Service) -> None:
         metrics = Metrics(service, self._store)
-        self._middleware = Middleware(make_app(service, self._options, self._store, metrics), self._options, metrics)
+        options = self._options
+        # The other half of the descriptors is for uploads and their pictures.
+        connections = Connections(min(options.max_connections, descriptor_limit() // 2), options.stall_seconds)
+        self._middleware = Middleware(make_app(service, options, self._store, metrics), options, metrics, connections)
+        for name in ("uvicorn.error", "asyncio"):  # they write a line for each malformed request or failed send
+            logging.getLogger(name).addFilter(Throttle())
         config = uvicorn.Config(
             self._middleware,
             ws="none",
@@ -52,8 +62,11 @@ class HttpServer:
             access_log=False,  # the middleware logs, with ids and without the secret names of stored pictures
             timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
         )
+        config.load()
         self._server = _Server(config)
-        self._serving = asyncio.create_task(self._server.serve([self._listener]))
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        self._accepting = asyncio.create_task(connections.accept(self._listener, self._server.make_protocol))
+        self._sweeping = asyncio.create_task(connections.sweep())
 
     async def deliver(self) -> None:
         while self._middleware.open_jobs:
@@ -64,11 +77,20 @@ class HttpServer:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
         self._server.should_exit = True
         await self._serving
+        self._sweeping.cancel()
 
 
 class _Server(uvicorn.Server):
+    def make_protocol(self, connection: Connection) -> asyncio.Protocol:
+        """Each request on it finds `connection` in its scope's state."""
+        protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        return protocol(config=self.config, server_state=self.server_state, app_state={"connection": connection})
+
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
         yield  # uvicorn would stop listening at the first signal, and /health must answer while the engine drains

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import signal
+import time
 from typing import Any, Literal, Protocol
 
 from calotype.client import AsyncClient
@@ -13,7 +14,8 @@ from calotype.logs import get_logger
 
 logger = get_logger(__name__)
 
-State = Literal["loading", "ready", "asleep", "draining", "failed"]
+State = Literal["loading", "ready", "asleep", "restarting", "unresponsive", "draining", "failed"]
+_ANSWER_SECONDS = 3
 
 
 class FrontEnd(Protocol):
@@ -33,22 +35,36 @@ class Service:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self.state: State = "loading"
         self.client = AsyncClient(model, **options)
+        self._asking: asyncio.Task[dict[str, Any] | None] | None = None
+        self._answer_by = 0.0
         self._asked_to_stop = asyncio.Event()
         self._out_of_patience = asyncio.Event()  # a second signal has come
 
-    async def stats(self, timeout: float) -> dict[str, Any] | None:
-        """The engine's statistics, unless it cannot give them in time."""
-        with contextlib.suppress(CalotypeError, TimeoutError):
-            async with asyncio.timeout(timeout):  # `wait_for` can swallow the cancellation of a dropped connection
-                if self.state != "loading":
-                    return await self.client.stats()
-        return None
+    async def look(self) -> tuple[State, dict[str, Any] | None]:
+        """The present state, with the engine's statistics if it gives them in time.
 
-    async def current_state(self) -> State:
-        """Any joined program may put the engine to sleep, so only the engine knows that."""
-        if self.state == "ready" and (stats := await self.stats(timeout=1)) and stats["asleep"]:
-            return "asleep"
-        return self.state
+        Callers share one question, so that a crowd of them does not slow the engine that they ask about.
+        """
+        if self.state == "loading":
+            return "loading", None
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask())
+            self._answer_by = time.monotonic() + _ANSWER_SECONDS
+        asking = self._asking
+        await asyncio.wait([asking], timeout=max(0, self._answer_by - time.monotonic()))
+        stats = asking.result() if asking.done() else None
+        if self.state != "ready":
+            return self.state, stats
+        if stats is None:
+            return "unresponsive", None
+        if stats["asleep"]:
+            return "asleep", stats
+        return "ready" if stats["replicas_ready"] else "restarting", stats
+
+    async def _ask(self) -> dict[str, Any] | None:
+        with contextlib.suppress(CalotypeError):
+            return await self.client.stats()
+        return None
 
     async def run(self, front_end: FrontEnd | None, drain_seconds: float) -> int:
         """Serve until SIGTERM or SIGINT. Returns the exit status."""
@@ -83,7 +99,8 @@ class Service:
         with contextlib.suppress(CalotypeError):  # `wait_closed` gives the same cause
             await self.client
             self.state = "ready"
-            print("Ready.", flush=True)
+            with contextlib.suppress(OSError):  # the log's disk may be full
+                print("Ready.", flush=True)
         cause = await self.client.wait_closed()
         self.state = "failed"
         logger.error("the engine has failed: %s", cause)

@@ -5,7 +5,7 @@ from unittest import mock
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Replica
 from calotype.engine.router import RequestRouter
-from calotype.ipc.messages import StepDone
+from calotype.ipc.messages import Mode, StepDone
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RunnerOutput
 from tests.scheduler.test_scheduler import make_request, make_scheduler
 
@@ -17,7 +17,7 @@ class Bench:
         self.scheduler = make_scheduler()
         self.replica = Replica(0, self.scheduler, executor=mock.Mock())
         self.outputs = OutputProcessor()
-        self.router = RequestRouter([self.replica], self.outputs)
+        self.router = RequestRouter([self.replica], self.outputs, Mode())
         self.tracker = RequestTracker(make_request("a", steps=9, seed=0))
         self.outputs.add(self.tracker)
         self.router.place(self.tracker)

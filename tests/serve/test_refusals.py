@@ -17,7 +17,7 @@ from PIL import Image
 from calotype.serve.arguments import to_arguments
 from calotype.serve.errors import ApiError
 from calotype.serve.schema import Edit, Generation
-from tests.serve.support import EDITS, GENERATIONS, environment, noise, opened, png
+from tests.serve.support import EDITS, GENERATIONS, environment, noise, png
 from tests.support import assert_idle
 
 
@@ -95,7 +95,7 @@ def test_a_model_that_takes_a_mask_gets_white_where_it_was_clear(server):
 
     def converted(mask):
         body = Edit(prompt="a", image=[UploadFile(io.BytesIO(b"picture"))], mask=UploadFile(io.BytesIO(png(mask))))
-        return opened(to_arguments(body, info, {})["mask_image"])
+        return to_arguments(body, info, {})["mask_image"].load().convert("L")
 
     mask = Image.fromarray(np.array([[[9, 9, 9, 0], [9, 9, 9, 1], [255, 255, 255, 255]]], dtype=np.uint8))
     assert np.asarray(converted(mask)).tolist() == [[255, 0, 0]]

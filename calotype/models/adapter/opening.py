@@ -67,7 +67,7 @@ def _open(loader: Loader) -> Any:
     for name, part in pipeline.components.items():
         if isinstance(part, transformers.PreTrainedTokenizerBase):
             require_vocabulary(part, checkpoint.locate(name))
-    return pipeline.to(loader.device)
+    return pipeline.to(loader.weights_device)
 
 
 def _without_video(processor: Any) -> Any:

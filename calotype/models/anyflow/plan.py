@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
 from calotype.inputs.call import Call
+from calotype.inputs.planner import Reading
 from calotype.models.wan.plan import VideoArguments, WanConfig, WanPlanner
+from calotype.request import DiffusionRequest
 from calotype.segments import Branch, History, SegmentSpec, Target
 
 
@@ -53,6 +55,11 @@ class AnyFlowPlanner(WanPlanner):
     def heavy_arguments(self) -> dict[str, Any]:
         partition = list(self._model.chunk_partition)
         return {"chunk_partition": partition, "num_frames": self._pixel_frames(sum(partition))}
+
+    def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
+        arguments = planned.plan.details
+        reading = Reading(arguments["height"], arguments["width"])
+        return {("video", index): reading for index in range(len(planned.handles("video")))}
 
     def describe(self, call: Call, arguments: Any) -> list[Branch]:
         if arguments.sigmas is not None and arguments.timesteps is not None:

@@ -19,17 +19,12 @@ from calotype.segments import Picture, Repaint
 
 
 class InputPictures:
-    """Reads the pictures among `inputs`. A picture is converted to `mode`, if any, before it is resized."""
+    """Reads the pictures among `inputs`. Intake may have resized them already: see `Planner.picture_readings`."""
 
-    def __init__(
-        self, inputs: Mapping[str, Any], autoencoder: Autoencoder, mode: str | None, repaint: Repaint | None
-    ) -> None:
+    def __init__(self, inputs: Mapping[str, Any], autoencoder: Autoencoder, repaint: Repaint | None) -> None:
         self._inputs = inputs
         self._stride = autoencoder.stride
-        self._mode = mode
-        self._processor = VaeImageProcessor(
-            vae_scale_factor=self._stride, vae_latent_channels=autoencoder.channels, do_convert_rgb=mode is None
-        )
+        self._processor = VaeImageProcessor(vae_scale_factor=self._stride, vae_latent_channels=autoencoder.channels)
         self._resized: dict[Picture, Any] = {}
         self._region: tuple[int, int, int, int] | None = None
         if repaint is not None and repaint.crop_padding is not None:
@@ -42,7 +37,7 @@ class InputPictures:
         if picture not in self._resized:
             source = self._given(picture.argument, picture.index)
             if isinstance(source, Image.Image):
-                source = source.convert(self._mode)
+                source = source.convert(picture.mode)
             if picture.size is not None:
                 source = self._processor.resize(source, *picture.size)
             self._resized[picture] = source
@@ -57,8 +52,10 @@ class InputPictures:
                 left = (source.width - width) // 2
                 top = (source.height - height) // 2
                 source = source.crop((left, top, left + width, top + height))
+            if picture.mode is None and isinstance(source, Image.Image):
+                source = source.convert("RGB")
             pixels = self._preprocess(self._processor, source, picture)
-        if pixels.shape[1] not in (len(self._mode or "RGB"), self._processor.config.vae_latent_channels):
+        if pixels.shape[1] not in (len(picture.mode or "RGB"), self._processor.config.vae_latent_channels):
             raise InvalidRequestError(f"{picture.argument} has {pixels.shape[1]} channels, which the VAE cannot read")
         return pixels
 

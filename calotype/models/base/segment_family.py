@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,8 +35,6 @@ class SegmentFamily(NativeFamily):
     patch: tuple[int, ...] = (1, 1)
     latent_dtype: torch.dtype | None = None
     """That of the noise and the solver, if not the model's."""
-    picture_mode: ClassVar[str | None] = "RGB"
-    """What a picture is converted to before it is resized. With None it is resized as it is."""
     autoencoder: Autoencoder
 
     def __init__(self, loader: Loader) -> None:
@@ -118,7 +116,7 @@ class SegmentFamily(NativeFamily):
 
     def encode(self, state: DiffusionRequestState, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         repaint = state.first_branch.target.repaint
-        pictures = InputPictures(inputs, self.autoencoder, self.picture_mode, repaint)
+        pictures = InputPictures(inputs, self.autoencoder, repaint)
         encoded: dict[str, Tensor] = {}
         for number, branch in enumerate(state.plan.branches):
             missing = list(_not_in_pages(state, number))

@@ -38,7 +38,7 @@ class Flux(SegmentFamily):
             self.clip = loader.model("text_encoder")
             make_adaptable(getattr(self.clip, "text_model", self.clip))  # releases of transformers differ in this
             self.t5 = loader.model("text_encoder_2")
-            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae")), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
 
     def read_lora(self, path: str, warn: Complain) -> LoRATensors:
         return read_flux_lora(path, self.in_channels, warn)

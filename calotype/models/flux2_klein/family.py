@@ -20,7 +20,6 @@ class Klein(SegmentFamily):
     """Both variants. They differ only in where their planners put the references."""
 
     lora_loader = "Flux2LoraLoaderMixin"
-    picture_mode = None
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -29,7 +28,7 @@ class Klein(SegmentFamily):
             if len(self.text_encoder.layers) > max(TEXT_LAYERS):
                 del self.text_encoder.layers[max(TEXT_LAYERS) :]
                 self.text_encoder.norm = nn.Identity()  # it belongs to the last layer's state alone
-            vae = speed_up_vae(loader.model("vae"))
+            vae = speed_up_vae(loader.model("vae"), self.device)
             std = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
             self.autoencoder = Autoencoder(vae, (2, 2), STRIDE, (vae.bn.running_mean, std))
         self.channels = self.load_transformer(loader, KleinTransformer, KleinConfig).in_channels

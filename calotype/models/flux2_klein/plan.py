@@ -152,4 +152,4 @@ def _reference(picture: InputPicture, index: int) -> Picture:
     width = int(picture.width * scale)
     origin = ((index + 1) * _REFERENCE_SPACING, 0, 0, 0)
     shape = (height // STRIDE, width // STRIDE)
-    return Picture(index=index, key=picture.key, size=(height, width), origin=origin, shape=shape)
+    return Picture(index=index, key=picture.key, size=(height, width), mode=None, origin=origin, shape=shape)

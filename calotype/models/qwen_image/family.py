@@ -17,7 +17,6 @@ from calotype.segments import Prompt
 class QwenImage(SegmentFamily):
     lora_loader = "QwenImageLoraLoaderMixin"
     patch = (1, 1, 1)
-    picture_mode = "RGBA"
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)

@@ -78,7 +78,9 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
         for index, picture in enumerate(call.pictures("image")):
             height, width = self._reference_size(picture, arguments.output_resolution)
             shape = (1, height // STRIDE, width // STRIDE)
-            references.append(Picture(index=index, key=picture.key, size=(height, width), shape=shape, span=index + 1))
+            references.append(
+                Picture(index=index, key=picture.key, size=(height, width), mode="RGBA", shape=shape, span=index + 1)
+            )
         arguments.height = arguments.height or checks.size(SIDE_MULTIPLE)("output_resolution", height)
         arguments.width = arguments.width or checks.size(SIDE_MULTIPLE)("output_resolution", width)
         target = Target(shape=(1, arguments.height // STRIDE, arguments.width // STRIDE))

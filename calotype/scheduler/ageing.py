@@ -1,0 +1,25 @@
+"""The bound on waiting: the oldest request gets a turn, whatever is ahead of it in the queue."""
+
+from calotype.scheduler.allocator import PageAllocator
+from calotype.scheduler.state import DiffusionRequestStatus, SchedulerRequestState
+
+AGEING_RATIO = 8
+"""The oldest request gets its turn once others have computed this many times the tokens that the turn costs."""
+
+
+def has_turn(oldest: SchedulerRequestState, waited: int, allocator: PageAllocator) -> bool:
+    """Whether it leads the next forward, now that others have computed `waited` tokens since it last ran.
+
+    A turn is one step, unless it takes pages from others. Then prefixes are written again on both sides, so the turn
+    comes later, and lasts until its steps have cost as much as its own prefix did.
+    """
+    if oldest.turn_steps:
+        return True
+    if oldest.status is DiffusionRequestStatus.RUNNING or waited < AGEING_RATIO * oldest.cycle_work:
+        return False
+    displaced = allocator.refill_displaced_by(oldest)
+    own = oldest.refill_work if displaced else 0
+    if waited < AGEING_RATIO * (oldest.cycle_work + own + displaced):
+        return False
+    oldest.turn_steps = 1 + own // oldest.cycle_work
+    return True
