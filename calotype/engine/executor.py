@@ -53,12 +53,15 @@ class Executor:
         self._serials = itertools.count()
         self._workers: dict[bytes, WorkerProcess] = {}
         self._stores: dict[int, io.FileIO] = {}  # by replica: the file through which its ranks find each other
+        # They outlast restarts, as step ids do, so that replacing a replica takes no descriptor.
+        self._cancel_flags = [memfd.create("numpy", "int64", (1,)) for _ in range(config.data_parallel_size)]
+        self._cancelled_steps = [memoryview(memfd.attach(flag, writable=True)).cast("q") for flag in self._cancel_flags]
 
     def spawn(self, replica: int) -> Iterator[WorkerProcess]:
         """Start a replica's workers. They die with the calling thread."""
         config = self._config
         self.restore_socket()
-        if old := self._stores.get(replica):
+        if old := self._stores.pop(replica, None):
             old.close()
         self._stores[replica] = io.FileIO(os.memfd_create("store"))  # which needs no folder and no disk
         for rank in range(replica * config.replica_size, (replica + 1) * config.replica_size):
@@ -76,10 +79,14 @@ class Executor:
     def has_workers(self, replica: int) -> bool:
         return any(worker.replica == replica for worker in self._workers.values())
 
-    def send_start(self, worker: WorkerProcess, cancel_flag: TensorHandle, mode: Mode) -> None:
+    def send_start(self, worker: WorkerProcess, mode: Mode) -> None:
+        cancel_flag = self._cancel_flags[worker.replica]
         store = f"/proc/{os.getpid()}/fd/{self._stores[worker.replica].fileno()}"
         start = Start(self._config, self._model_path, self._runner_class, worker.rank, store, cancel_flag, mode)
         self.broadcast([worker], start)
+
+    def cancel_step(self, replica: int, step_id: int) -> None:
+        self._cancelled_steps[replica][0] = step_id + 1
 
     def broadcast(self, workers: Sequence[WorkerProcess], message: Message) -> None:
         data = messages.encode(message)

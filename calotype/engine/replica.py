@@ -10,7 +10,6 @@ from collections import deque
 from typing import Any
 
 from calotype.engine.executor import Executor, WorkerProcess
-from calotype.ipc import memfd
 from calotype.ipc.messages import (
     AllocatePool,
     DecodeDone,
@@ -69,8 +68,6 @@ class Replica:
         self._decoding: dict[tuple[int, str], float] = {}
         self._decoded_early: set[tuple[int, str]] = set()  # their ends overtook the step that began them
         self._last_step_seconds = math.inf
-        self._cancel_flag = memfd.create("numpy", "int64", (1,))
-        self._cancelled_step = memoryview(memfd.attach(self._cancel_flag, writable=True)).cast("q")
 
     # Health.
 
@@ -134,7 +131,7 @@ class Replica:
     def on_startup_message(self, worker: WorkerProcess, message: FromWorker) -> None:
         match message:
             case Hello():
-                self._executor.send_start(worker, self._cancel_flag, self._mode)
+                self._executor.send_start(worker, self._mode)
                 self._phases[worker.rank] = "loading the model"
             case Phase(name):
                 self._phases[worker.rank] = name
@@ -257,9 +254,9 @@ class Replica:
             self.cancel_running_step()
 
     def cancel_running_step(self) -> None:
-        """Raise the flag that a request that runs whole reads between its denoising steps."""
+        """Raise the flag that is read between the steps of a request that runs whole, and within a decode."""
         if running := self._running_step():
-            self._cancelled_step[0] = running.step_id + 1
+            self._executor.cancel_step(self.index, running.step_id)
 
     def _running_step(self) -> DiffusionSchedulerOutput | None:
         return next((output for output in self.in_flight if output.scheduled_request_ids), None)

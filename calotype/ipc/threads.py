@@ -28,7 +28,8 @@ class ThreadsBySize:
     async def run(self, num_bytes: int, work: Callable[[], T]) -> T:
         """If this is cancelled before `work` has begun, it never does."""
         pool = next(pool for most, _, pool in self._pools if num_bytes <= most)
-        return await asyncio.wrap_future(pool.submit(work))
+        pending = [work]  # the pool lets go of what it is given only after the answer, and inputs must be free by then
+        return await asyncio.wrap_future(pool.submit(lambda: pending.pop()()))
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:

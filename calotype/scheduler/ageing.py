@@ -10,15 +10,15 @@ AGEING_RATIO = 8
 def has_turn(oldest: SchedulerRequestState, waited: int, allocator: PageAllocator) -> bool:
     """Whether it leads the next forward, now that others have computed `waited` tokens since it last ran.
 
-    A turn is one step, unless it takes pages from others. Then prefixes are written again on both sides, so the turn
-    comes later, and lasts until its steps have cost as much as its own prefix did.
+    While it holds its pages, a turn is one step. Otherwise it costs its own prefix and those that it displaces. Such a
+    turn comes that much later, and lasts until its steps have cost as much as its prefix did.
     """
     if oldest.turn_steps:
         return True
     if oldest.status is DiffusionRequestStatus.RUNNING or waited < AGEING_RATIO * oldest.cycle_work:
         return False
     displaced = allocator.refill_displaced_by(oldest)
-    own = oldest.refill_work if displaced else 0
+    own = oldest.refill_work if displaced or not oldest.installed else 0
     if waited < AGEING_RATIO * (oldest.cycle_work + own + displaced):
         return False
     oldest.turn_steps = 1 + own // oldest.cycle_work

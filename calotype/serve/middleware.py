@@ -42,12 +42,13 @@ class RequestContext:
         self.job: AsyncJob | None = None
         self.status = _DROPPED
         self.answered = False
-        self.num_bytes = 0  # of its body, so far
+        self.body_bytes = 0  # as declared or as received so far, whichever is more
         self._own_id = uuid.uuid4().hex
         self._receive = receive
         self._send = send
         self._connection = connection
         self._check_size = check_size
+        self._received = 0
         self._body_read = asyncio.Event()
         self._dropped = asyncio.Event()
 
@@ -56,14 +57,20 @@ class RequestContext:
         """The engine's id for the request, once it has one."""
         return self._own_id if self.job is None else self.job.id
 
+    def expect(self, body_bytes: int) -> None:
+        """Raises `ApiError` if there is no room for a body of this size."""
+        if body_bytes > self.body_bytes:
+            self._check_size(self, body_bytes)
+            self.body_bytes = body_bytes
+
     async def receive(self) -> Message:
         if self._body_read.is_set():  # from here on, only `cancel_when_dropped` listens to the connection
             await self._dropped.wait()
             return {"type": "http.disconnect"}
         message = await self._receive()
         size = len(message.get("body", b""))
-        self.num_bytes += size
-        self._check_size(self, self.num_bytes)
+        self._received += size
+        self.expect(self._received)
         self._connection.on_body(size, is_last=not message.get("more_body"))
         if message["type"] == "http.disconnect":
             self._dropped.set()
@@ -133,7 +140,7 @@ class Middleware:
         try:
             if scope["path"] != HEALTH and not scope["path"].startswith(FILES):  # a picture's name is its own key
                 self._check_key(headers.get("authorization", ""))
-            self._check_size(scope, context, int(headers.get("content-length", 0)))
+            context.expect(int(headers.get("content-length", 0)))
             if scope["method"] == "POST" and len(self._contexts) > self._connections.max_busy:
                 raise too_busy(f"the server is working on {self._connections.max_busy} requests; try again later")
         except ApiError as error:
@@ -148,7 +155,7 @@ class Middleware:
         if num_bytes > limit:
             raise ApiError(413, f"the body may have at most {limit} bytes", code="body_too_large")
         if num_bytes > _SMALL_BODY_BYTES:
-            uploads = sum(other.num_bytes for other in self._contexts if other.job is None and other is not context)
+            uploads = sum(other.body_bytes for other in self._contexts if other.job is None and other is not context)
             others = uploads + self._connections.unsent_bytes
             if others and others + num_bytes > self._max_buffered:
                 raise too_busy(f"the server holds {others} bytes of uploads and responses; try again later")

@@ -1,6 +1,7 @@
 """Pictures as people have them. Each must act as its upright 8-bit twin."""
 
 import io
+import os
 
 import numpy as np
 import pytest
@@ -137,3 +138,18 @@ def test_a_cut_file_that_pillow_has_opened_names_itself(client, tmp_path):
 def test_what_is_no_picture_is_refused(client, image, message):
     with pytest.raises(calotype.InvalidRequestError, match=message):
         client.generate(image=image, **EDIT)
+
+
+def test_a_source_that_can_be_read_only_once():
+    """Its header is read before its pixels."""
+    expected = Image.linear_gradient("L").convert("RGB")
+    content = io.BytesIO()
+    expected.save(content, "PNG")
+    for as_path in (False, True):
+        reading, writing = os.pipe()
+        os.write(writing, content.getvalue())
+        os.close(writing)
+        with open(reading, "rb") as stream:
+            np.testing.assert_array_equal(
+                load_picture(f"/dev/fd/{reading}" if as_path else stream, "image", 10**6), expected
+            )

@@ -112,14 +112,25 @@ def test_a_background_decode_that_keeps_killing_workers_is_told_from_the_steps_b
     assert_right(neighbour, qwen, **calls[1])
 
 
-@full
-def test_a_worker_killed_in_its_sleep_is_replaced(engine, qwen):
+def test_a_worker_killed_in_its_sleep_comes_back_asleep_and_still_recording(engine, qwen):
+    engine.profile(True, "across")
     engine.sleep()
     (worker,) = engine.stats()["worker_pids"]
     os.kill(worker, signal.SIGKILL)
     eventually(lambda: worker not in engine.stats()["worker_pids"])
+    assert engine.collective_rpc("has_pool") == [False]
     engine.wake_up()
+    assert engine.collective_rpc("has_pool") == [True]
     assert_serves(engine, qwen)
+    engine.profile(False)
+    assert "aten::" in (steering.folder() / "across_rank0.json").read_text()
+
+
+def test_sigterm_is_left_to_the_engine(engine, qwen):
+    (worker,) = engine.stats()["worker_pids"]
+    os.kill(worker, signal.SIGTERM)
+    assert_serves(engine, qwen)
+    assert engine.stats()["worker_pids"] == [worker]
 
 
 @full

@@ -1,6 +1,7 @@
 """Starts that fail, restarts that keep failing, and closing."""
 
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,23 +13,34 @@ from calotype.config import DiffusionConfig
 from calotype.engine.startup import _own_request
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import planner_class
-from tests.support import LONG, PATIENCE, SMALL, STEP_TIMEOUT, assert_serves, checkpoint, eventually, is_gone, steering
+from tests.support import (
+    LONG,
+    PATIENCE,
+    SMALL,
+    STEP_TIMEOUT,
+    assert_serves,
+    checkpoint,
+    eventually,
+    is_gone,
+    steering,
+    with_defaults,
+)
 
 full = pytest.mark.full
 CAUSES = {"raise": "RuntimeError: injected fault", "exit": "exited with status 7", "hang": "hung"}
 
 
-def fail_to_start(model, stage, action, rank, **options):
+def fail_to_start(model, stage, action, rank, times=1, **options):
     """The constructor's error. A deadline is lengthened until even a busy machine reaches the fault before it."""
     deadline = "startup_timeout" if stage == "load" else "step_timeout"
-    order = steering.arm(stage, action, rank=rank)
+    order = steering.arm(stage, action, rank=rank, times=times)
     for attempt in range(5):
         timeout = {deadline: STEP_TIMEOUT * 2**attempt} if action == "hang" else {}
         with pytest.raises(calotype.EngineDeadError) as failure:
             steering.start(model, **options | timeout)
         if order.strikes:
             break
-    assert len(order.strikes) == 1
+    assert len(order.strikes) == times
     return str(failure.value)
 
 
@@ -49,11 +61,24 @@ def test_a_fault_in_loading_is_raised_with_rank_phase_and_cause(qwen, private_tm
     ("action", "ranks"), [("raise", 1), pytest.param("exit", 2, marks=full), pytest.param("hang", 1, marks=full)]
 )
 def test_a_fault_in_warm_up_is_raised_with_rank_phase_and_cause(qwen, private_tmp, action, ranks):
-    message = fail_to_start(qwen, "step", action, ranks - 1, tensor_parallel_size=ranks)
+    times = 2 if action == "raise" else 1  # at the small size, and then at the default one
+    message = fail_to_start(qwen, "step", action, ranks - 1, times, tensor_parallel_size=ranks)
     assert f"worker {ranks - 1} " in message or f"on rank {ranks - 1} " in message
     assert "while warming up" in message
     assert CAUSES[action] in message
     assert private_tmp.remains() == []
+
+
+@pytest.mark.parametrize("at_default_size", [None, pytest.param("run out of memory", marks=full)])
+def test_a_warm_up_that_fails_only_at_our_size_is_a_warning(qwen, tmp_path, capfd, at_default_size):
+    model = with_defaults(qwen, tmp_path / "model", output_resolution=96)
+    steering.arm("step", "raise")
+    if at_default_size:
+        steering.arm("step", at_default_size, prompt="warm-up", after=1, times=None)
+    with steering.start(model) as client:
+        assert client.stats()["failed"] == 0
+        assert_serves(client, qwen)
+    assert re.search("WARNING engine: the warm-up failed.*injected fault", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -101,8 +126,7 @@ def watch_restarts(client, first):
     return workers[1:], pauses
 
 
-def test_a_client_outlives_its_makers_thread_and_closes_over_a_worker_deaf_to_sigterm(qwen, private_tmp):
-    steering.arm("load", "ignore SIGTERM")
+def test_a_client_outlives_its_makers_thread_and_closes_over_a_hung_worker(qwen, private_tmp):
     with ThreadPoolExecutor(1) as thread:
         client = thread.submit(steering.start, qwen).result()
     with client:

@@ -1,5 +1,7 @@
 """End to end on a CUDA device."""
 
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from tests.support import (
     assert_idle,
     assert_matches,
     checkpoint,
+    eventually,
     oracle,
     picture,
 )
@@ -46,6 +49,20 @@ def test_bfloat16_is_as_near_to_float32_as_diffusers_is():
         assert torch.cuda.mem_get_info()[0] > free + pool_bytes
         client.wake_up()
         assert_close(client.generate("a fox", **call).images, cold.images)
+
+
+def test_a_worker_that_restarts_during_a_sleep_leaves_the_gpu_free(qwen):
+    call = SMALL | {"prompt": "a fox", "seed": 0, "output_type": "latent"}
+    with calotype.Client(qwen, dtype="float32", kv_cache_pages=2**14) as client:  # a pool of 1.5 GiB
+        client.sleep()
+        free = torch.cuda.mem_get_info()[0]
+        (worker,) = client.stats()["worker_pids"]
+        os.kill(worker, signal.SIGKILL)
+        eventually(lambda: worker not in client.stats()["worker_pids"])
+        client.collective_rpc("ping")
+        assert torch.cuda.mem_get_info()[0] > free - 2**29
+        client.wake_up()
+        assert_matches(client, qwen, **call)
 
 
 def test_cuda_tensors_travel_by_handle_and_outlive_the_engine(qwen):

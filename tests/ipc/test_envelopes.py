@@ -33,10 +33,11 @@ SAMPLES = {
         m.Abort("id"),
         m.Rpc(2, "ping", [1], {"a": 2}, 1.5, 0),
         m.Control(3, "stats"),
+        m.CheckRoom(4, 2**20, 1),
         m.Release(["key"]),
     ],
     m.ToClient: [m.Output(RequestOutput("id", True, media=MEDIA)), m.Failure("GenerationError", "why", "id")],
-    m.ToWorker: [m.Start(DiffusionConfig("model"), "path", "runner", 0, "store", HANDLE), m.Step(CYCLE)],
+    m.ToWorker: [m.Start(DiffusionConfig("model"), "path", "runner", 0, "store", HANDLE, m.Mode()), m.Step(CYCLE)],
     m.FromWorker: [m.StepDone(3, BatchRunnerOutput([RunnerOutput("id", 1, True, DiffusionOutput(media=MEDIA))]))],
 }
 RECEIVERS = pytest.mark.parametrize("receiver", SAMPLES, ids=["engine", "client", "worker", "busy loop"])

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -259,6 +260,55 @@ class TestReplicas:
         with busy_holder(client, 30) as (call, holder), steering.hold("read_pages"):
             assert_matches(client, model, **call)
             assert steering.calls("step", rank=1 - holder)[0].stored == [0]
+
+    def test_a_hung_receiver_loses_its_loan_and_uses_no_page_that_it_reads_late(self, client, model):
+        before = client.stats()
+        with busy_holder(client, 60) as (call, holder):
+            receiver = before["worker_pids"][1 - holder]
+            os.kill(receiver, signal.SIGSTOP)
+            job = client.submit(**call)
+            client.stats()  # answered once the request has been placed
+        try:
+            eventually(lambda: not steering.calls("step", rank=1 - holder) and client.stats()["running"] == 1)
+            with_loan = client.stats()["kv_pages_in_use"]
+            eventually(lambda: client.stats()["kv_pages_in_use"] < with_loan)
+        finally:
+            os.kill(receiver, signal.SIGCONT)
+        assert_close(job.result(PATIENCE).images, oracle(model, **call))
+        assert steering.calls("step", rank=1 - holder)[0].stored == [0]
+        after = client.stats()
+        assert (after["kv_pages_received"], after["restarts"]) == (before["kv_pages_received"], before["restarts"])
+
+    @pytest.mark.full
+    def test_a_new_replica_hears_nothing_of_its_predecessors_loads(self, client, model):
+        before = client.stats()
+        with busy_holder(client, 70) as (call, holder), steering.hold("step", prompt="urgent") as gate:
+            copied = client.submit(**call | {"num_inference_steps": 1000})
+            next(iter(copied))
+            urgent = client.submit("urgent", priority=9, **LONG)
+            assert gate.wait() == before["worker_pids"][1 - holder]
+            steering.abort(client, copied)  # its loads are to be retired in the next step, which never comes
+            os.kill(gate.wait(), signal.SIGKILL)
+            steering.abort(client, urgent)
+        eventually(lambda: client.stats()["restarts"] > before["restarts"])
+        client.collective_rpc("ping")
+        check_pictures(client, model)
+        assert client.stats()["restarts"] == before["restarts"] + 1
+
+    @pytest.mark.full
+    def test_a_replica_that_is_lost_while_the_other_wakes_comes_back_awake(self, client, model):
+        first, second = client.stats()["worker_pids"]
+        client.sleep()
+        os.kill(second, signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as thread:
+            waking = thread.submit(client.wake_up)
+            eventually(lambda: steering.calls("woken", rank=0))
+            time.sleep(0.5)  # for its answer to arrive
+            os.kill(first, signal.SIGKILL)
+            eventually(lambda: steering.calls("load", rank=0), PATIENCE)
+            os.kill(second, signal.SIGCONT)
+        waking.result()
+        assert client.collective_rpc("has_pool") == [True, True]
 
     def test_an_abort_in_mid_transfer_leaves_no_page_held(self, client, model):
         with steering.hold("read_pages"):

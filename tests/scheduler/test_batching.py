@@ -1,5 +1,6 @@
 """Requests that share forwards, pass one another and share prefixes still get their own pictures."""
 
+import asyncio
 import os
 import signal
 import time
@@ -60,7 +61,7 @@ def test_eight_different_requests_joining_in_mid_flight(client, qwen):
         for index, (height, width) in enumerate(SIZES)
     ]
     with steering.hold("step", prompt=calls[0]["prompt"], after=2) as gate:
-        jobs = [client.submit(**call) for call in calls[:4]]
+        jobs = steering.submit_together(client, calls[:4])
         gate.wait()
         jobs += [client.submit(**call) for call in calls[4:]]
     for job, call in zip(jobs, calls, strict=True):
@@ -258,3 +259,21 @@ def test_request_mode_without_prefix_caching_in_arrival_order(qwen):
         order = [batch[0] for batch in steering.batches()]
         assert order[-7:] == ["b"] * 5 + ["c"] * 2
         assert order.count("first") < 100
+
+
+def test_collective_calls_and_steps_take_turns(client):
+    async def main():
+        async with calotype.AsyncClient.connect(client.address) as joined:
+            with steering.hold("step") as gate:
+                job = await joined.submit("a fox", **LONG)
+                gate.wait()
+                calls = [asyncio.create_task(joined.collective_rpc("echo", args=(number,))) for number in range(10)]
+                await asyncio.sleep(0)
+                await joined.stats()  # answered after all that was sent before it
+            await asyncio.gather(*calls)
+            job.abort()
+
+    asyncio.run(main())
+    stages = "".join(call.stage[0] for call in steering.calls("step", "echo"))
+    assert stages.strip("s") == "es" * 9 + "e"
+    assert_idle(client)

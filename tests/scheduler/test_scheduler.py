@@ -25,7 +25,7 @@ from calotype.scheduler import (
     validate_new_request_data_identity,
 )
 from calotype.scheduler import DiffusionRequestStatus as Status
-from calotype.scheduler.scheduler import AGEING_RATIO
+from calotype.scheduler.ageing import AGEING_RATIO
 
 PAGE = 16
 BUDGET = 256
@@ -149,6 +149,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             n for n in self.live() if n not in self.aborted and self.dispatched[n] < self.requests[n].total_steps
         ]
         waiting = [name for name in waiting if not self.scheduler.get_request_state(name).is_finished()]
+        turn_cost = waiting and self.most_that_a_turn_costs(waiting[0])
         output = self.scheduler.schedule()
         names = output.scheduled_request_ids
         assert output.step_id == self.next_step_id
@@ -164,7 +165,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not waiting or waiting[0] != self.oldest or self.oldest in names:
             self.work_since_oldest_ran = 0
         elif names:
-            assert self.work_since_oldest_ran < AGEING_RATIO * self.requests[self.oldest].plan.step_tokens
+            assert self.work_since_oldest_ran < AGEING_RATIO * turn_cost
             self.work_since_oldest_ran += work
         self.oldest = waiting[0] if waiting else None
 
@@ -192,6 +193,17 @@ class SchedulerMachine(RuleBasedStateMachine):
                 done = self.steps_run[name] == self.requests[name].total_steps
                 entries.append(RunnerOutput(name, self.steps_run[name], done, DiffusionOutput() if done else None))
         self.end(self.scheduler.update_from_output(output, BatchRunnerOutput.from_list(entries)))
+
+    def most_that_a_turn_costs(self, name):
+        """One step and, unless it has its pages in a pool that keeps its size, every prefix that it may displace."""
+        cost = self.requests[name].plan.step_tokens
+        allocator = self.scheduler.allocator
+        state = self.scheduler.get_request_state(name)
+        if state.installed and allocator.pool_size_for(state, allocator.residents) == allocator.num_pages:
+            return cost
+        for other in {name, *(resident.request_id for resident in allocator.residents)}:
+            cost += sum(sequence.prefix_len + 20 * len(sequence.contexts) for sequence in self.sequences[other])
+        return cost
 
     def install(self, name, metadata, fails):
         assert name not in self.installed
@@ -523,6 +535,20 @@ def test_a_load_pins_the_sender_until_it_ends(lender_and_borrower):
     assert lender.allocator.num_held == 0
     run(borrower, 2)
     assert borrower.schedule().kv_finished_request_ids == {load.load_id}
+
+
+def test_a_pin_expires_without_the_borrower_whose_own_pages_stay_until_it_answers(lender_and_borrower):
+    lender, borrower, request = lender_and_borrower
+    borrower.add_request(request)
+    (load,) = borrower.schedule().kv_connector_metadata.loads
+    assert borrower.transfers.deadline == load.deadline
+    borrower.transfers.expire(load.deadline - 0.001)
+    assert lender.allocator.num_held == 3
+    borrower.transfers.expire(load.deadline)
+    assert (lender.allocator.num_held, borrower.transfers.deadline) == (0, float("inf"))
+    assert borrower.transfers.is_loading(borrower.get_request_state("a").allocation)
+    assert borrower.transfers.end({load.load_id: False}) == 0
+    assert not borrower.transfers.in_flight
 
 
 def test_a_sender_with_nothing_to_lend_is_not_opened(lender_and_borrower):

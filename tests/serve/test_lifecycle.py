@@ -72,6 +72,19 @@ def test_health_from_loading_through_a_drain_that_finishes_running_work(model):
         assert_exits(server, processes)
 
 
+def test_sigterm_to_every_process_drains_without_a_restart(model):
+    with Server(model, *HTTP) as server, ThreadPoolExecutor() as pool:
+        processes = server.until_ready().descendants()
+        with server.worker_paused():
+            response = pool.submit(server.http.post, GENERATIONS, json={"prompt": "a"})
+            server.until_holding(1)
+            for pid in (server.process.pid, *processes):
+                os.kill(pid, signal.SIGTERM)
+        assert response.result().status_code == 200
+        assert_exits(server, processes)
+        assert "restarting" not in server.log
+
+
 def test_without_the_extra_it_serves_python_and_drains_past_a_stopped_client(model):
     with Server(model, command=WITHOUT_EXTRA) as server, contextlib.ExitStack() as programs:
         expected = server.until_ready().client.generate("a", seed=0).images[0]

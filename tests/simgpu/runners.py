@@ -74,6 +74,10 @@ class WithValues(DiffusionModelRunner):
         return card.allocated
 
     @collective
+    def peak_bytes(self):
+        return torch.cuda.max_memory_allocated()
+
+    @collective
     def has_probed_ipc(self):
         return cuda.start_probe.cache_info().currsize > 0
 

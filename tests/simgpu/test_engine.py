@@ -1,6 +1,8 @@
 """One engine with real values on the simulated GPU: its features, its kernels and its memory."""
 
+import os
 import re
+import signal
 
 import numpy as np
 import pytest
@@ -110,6 +112,19 @@ def test_sleep_frees_the_device(engine, model):
     assert engine.collective_rpc("allocated_bytes")[0] < 2**13  # the indices of the last batch
     engine.wake_up()
     assert_matches(engine, model, "a fox", **EDIT)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"family": "diffusers"}, marks=pytest.mark.full)])
+def test_a_worker_that_restarts_during_a_sleep_puts_no_weight_on_the_device(model, options):
+    with start(model, attention_backend="torch", fused_chains=False, **options) as client:
+        client.sleep()
+        (worker,) = client.stats()["worker_pids"]
+        os.kill(worker, signal.SIGKILL)
+        eventually(lambda: worker not in client.stats()["worker_pids"])
+        assert client.collective_rpc("peak_bytes") == [0]
+        client.wake_up()
+        assert client.collective_rpc("allocated_bytes")[0] >= client.collective_rpc("weight_bytes")[0]["total"]
+        assert_matches(client, model, "a fox", **EDIT)
 
 
 class TestShortOfMemory:

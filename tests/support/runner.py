@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import threading
 import weakref
 from pathlib import Path
@@ -33,6 +32,9 @@ class SteeredRunner(DiffusionModelRunner):
         loaded = super().load_model(checkpoint, announce)
         if self.kv_pool is not None:
             self.kv_pool.remove = self._free_pages
+        for name, module in self.family.named_modules():
+            if name.endswith("vae.decoder"):
+                module.register_forward_pre_hook(lambda *arguments: self._reach("decoder"))
         return loaded
 
     def encode(self, state, inputs):
@@ -65,6 +67,12 @@ class SteeredRunner(DiffusionModelRunner):
     def _free_pages(self, request_ids):
         self._reach("free_pages")
         KVPool.remove(self.kv_pool, request_ids)
+
+    @collective
+    def _wake_up(self):
+        pool = super()._wake_up()
+        self._reach("woken")
+        return pool
 
     def check_device(self):
         if self._device_is_spoilt:
@@ -118,8 +126,6 @@ class SteeredRunner(DiffusionModelRunner):
                 self.die()
             case "hang":
                 threading.Event().wait()
-            case "ignore SIGTERM":
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)
             case "spoil the device":
                 self._device_is_spoilt = True
                 self.check_device()
@@ -132,6 +138,10 @@ class SteeredRunner(DiffusionModelRunner):
     def held(self):
         """The requests that this rank has state for, and the tensors that failed stages still keep alive."""
         return {"states": len(self.states), "ballast": len(self._ballast)}
+
+    @collective
+    def has_pool(self):
+        return self.kv_backend.pool is not None
 
     @collective
     def describe_state(self, request_id):

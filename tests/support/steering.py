@@ -31,7 +31,10 @@ LOG = "log"
 
 # A worker reaches a stage just before the work of that name, and "encoded" and "decoded" just after it.
 # A pipeline with its own loop reaches "step" once it has reported one. "echo" is a collective call.
-Stage = Literal["load", "encode", "encoded", "step", "decode", "decoded", "read_pages", "free_pages", "echo"]
+# "decoder" is each call of the VAE's decoder, for one output, tile or run of frames.
+Stage = Literal[
+    "load", "encode", "encoded", "step", "decode", "decoder", "decoded", "read_pages", "free_pages", "woken", "echo"
+]
 Action = Literal[
     "wait",
     "raise",
@@ -39,7 +42,6 @@ Action = Literal[
     "run out of memory",
     "exit",
     "hang",
-    "ignore SIGTERM",
     "spoil the device",
     "spoil the latents",
 ]
