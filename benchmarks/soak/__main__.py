@@ -16,12 +16,17 @@ from typing import Any
 import psutil
 
 from benchmarks.common import parser_with
+from benchmarks.rig import Rig
 from benchmarks.soak import callers
 from benchmarks.soak.callers import EXPECTED, Case, Outcomes
 from benchmarks.soak.faults import Faults
-from benchmarks.soak.rig import Rig
 from calotype.bench.report import table
 
+# A pool and a cache this small are always full, so requests are preempted and prefixes evicted.
+_FLAGS = (
+    "--data-parallel-size 2 --kv-cache-pages 24 --encoder-cache-mb 1 --max-num-seqs 8 "
+    "--kv-transfer-timeout 1 --download-timeout 1"
+)
 _DESCRIPTORS = 1024
 _CLIENTS = 3
 # Allocators keep some freed memory, and the thread that answered `stats` may not have ended yet.
@@ -106,7 +111,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (_DESCRIPTORS, _DESCRIPTORS))
     samples = []
     complaints = []
-    with Rig(args.model) as rig:
+    with Rig(args.model, _FLAGS) as rig:
         soak = Soak(rig, args.kinds)
         for index in range(args.rounds):
             seeds = range(index * args.requests // args.rounds, (index + 1) * args.requests // args.rounds)

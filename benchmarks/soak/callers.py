@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 import calotype
+from benchmarks.rig import PATIENCE
 
-PATIENCE = 300
 _TOLERANCE = 1e-3
 _THREADS = 4
 _BAD = [{"height": 33}, {"seed": 2**70}, {"image": b"no picture"}, {"stepz": 2}, {"true_cfg_scale": float("nan")}]

@@ -21,9 +21,9 @@ import psutil
 from PIL import Image
 
 import calotype
+from benchmarks.rig import PATIENCE, Rig, frozen, wait_until
 from benchmarks.soak import callers
-from benchmarks.soak.callers import PATIENCE, Case, Outcomes
-from benchmarks.soak.rig import Rig, frozen, wait_until
+from benchmarks.soak.callers import Case, Outcomes
 
 _TINY: dict[str, Any] = {"prompt": "a star", "seed": 1, "num_inference_steps": 1, "true_cfg_scale": 1.0}
 _TINY_ARRAY = _TINY | {"height": 32, "width": 32, "output_type": "np"}

@@ -58,7 +58,7 @@ class DiffusionModelRunner:
         self.device = devices.choose_device(od_config, rank)
         self.dtype = devices.choose_dtype(od_config, self.device)
         self.grid = RankGrid(od_config, rank, self.device, store_path)
-        self.starts_asleep = False  # it replaces a worker that was lost during a sleep
+        self.asleep = False  # a worker that replaces one during a sleep is so from the start
         self.states: dict[str, DiffusionRequestState] = {}
         self._profile: tuple[torch.profiler.profile, Path] | None = None
 
@@ -87,7 +87,7 @@ class DiffusionModelRunner:
             grid.tensor,
             grid.is_leader,
             announce,
-            self.starts_asleep,
+            self.asleep,
         )
         self.family = import_class(planner.family, Family)(loader).eval()
         make_decoders_cancellable(self.family)
@@ -125,6 +125,9 @@ class DiffusionModelRunner:
     def allocate_pool(self, num_pages: int) -> dict[str, Any] | None:
         """Replace the K/V pool. Returns its handle as plain values, if other replicas can use one."""
         if self.kv_pool is None:
+            return None
+        if self.asleep:
+            self.kv_pool.postpone(num_pages)
             return None
         return self.kv_pool.allocate(num_pages)
 
@@ -213,6 +216,7 @@ class DiffusionModelRunner:
 
     @collective
     def _sleep(self) -> None:
+        self.asleep = True
         self.family.clear_caches()
         if self.kv_pool is not None:
             self.kv_pool.release()
@@ -224,6 +228,7 @@ class DiffusionModelRunner:
     @collective
     def _wake_up(self) -> dict[str, Any] | None:
         self.family.to(self.device)
+        self.asleep = False
         if self.kv_pool is None:
             return None
         return self.kv_pool.restore()

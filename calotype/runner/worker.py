@@ -83,7 +83,7 @@ class Worker:
             return
         with torch.inference_mode(False), torch.no_grad():  # weights must stay ordinary tensors, so that they can move
             runner = import_class(start.runner_class, DiffusionModelRunner)(start.config, start.rank, start.store)
-            runner.starts_asleep = start.mode.asleep
+            runner.asleep = start.mode.asleep
             loaded = runner.load_model(Checkpoint(start.model_path), lambda name: self.send(Phase(name)))
             if start.mode.asleep:
                 runner._sleep()
@@ -126,9 +126,6 @@ class Worker:
 
 
 def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, Any] | None:
-    if runner.starts_asleep and runner.kv_pool is not None:
-        runner.kv_pool.postpone(num_pages)
-        return None
     try:
         return runner.allocate_pool(num_pages)
     except torch.OutOfMemoryError as error:

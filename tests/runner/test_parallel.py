@@ -265,13 +265,12 @@ class TestReplicas:
         before = client.stats()
         with busy_holder(client, 60) as (call, holder):
             receiver = before["worker_pids"][1 - holder]
+            pages = client.stats()["kv_pages_in_use"]
             os.kill(receiver, signal.SIGSTOP)
             job = client.submit(**call)
-            client.stats()  # answered once the request has been placed
+            eventually(lambda: client.stats()["kv_pages_in_use"] == 2 * pages)
         try:
-            eventually(lambda: not steering.calls("step", rank=1 - holder) and client.stats()["running"] == 1)
-            with_loan = client.stats()["kv_pages_in_use"]
-            eventually(lambda: client.stats()["kv_pages_in_use"] < with_loan)
+            eventually(lambda: client.stats()["kv_pages_in_use"] == pages)  # the receiver's own
         finally:
             os.kill(receiver, signal.SIGCONT)
         assert_close(job.result(PATIENCE).images, oracle(model, **call))

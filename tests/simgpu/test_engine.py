@@ -114,9 +114,15 @@ def test_sleep_frees_the_device(engine, model):
     assert_matches(engine, model, "a fox", **EDIT)
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"family": "diffusers"}, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention_backend": "torch", "fused_chains": False},
+        pytest.param({"family": "diffusers"}, marks=pytest.mark.full),
+    ],
+)
 def test_a_worker_that_restarts_during_a_sleep_puts_no_weight_on_the_device(model, options):
-    with start(model, attention_backend="torch", fused_chains=False, **options) as client:
+    with start(model, **options) as client:
         client.sleep()
         (worker,) = client.stats()["worker_pids"]
         os.kill(worker, signal.SIGKILL)

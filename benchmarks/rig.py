@@ -1,4 +1,4 @@
-"""The server under the soak: `calotype serve` on two replicas, with a temporary folder and a silent hub of its own."""
+"""A `calotype serve` process to put under load, with a temporary folder and a silent hub of its own."""
 
 from __future__ import annotations
 
@@ -16,19 +16,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import calotype
-from benchmarks.soak.callers import PATIENCE
 
-# A pool and a cache this small are always full, so requests are preempted and prefixes evicted.
-_FLAGS = (
-    "--http --port 0 --device cpu --data-parallel-size 2 --kv-cache-pages 24 --encoder-cache-mb 1 "
-    "--max-num-seqs 8 --kv-transfer-timeout 1 --download-timeout 1"
-)
+PATIENCE = 300
+_FLAGS = "--http --port 0 --device cpu"
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, flags: str) -> None:
         super().__init__()
         self._model = model
+        self._flags = f"{_FLAGS} {flags}".split()
 
     def __enter__(self) -> Rig:
         try:
@@ -39,7 +36,7 @@ class Rig(contextlib.ExitStack):
         return self
 
     def _start(self) -> None:
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rig-")))
         self.temporary = self.folder / "tmp"
         self.temporary.mkdir()
         hub = self.enter_context(socket.create_server(("127.0.0.1", 0)))  # it listens, and never answers
@@ -52,7 +49,7 @@ class Rig(contextlib.ExitStack):
             "NO_PROXY": "127.0.0.1",
         }
         environment.pop("CALOTYPE_API_KEY", None)
-        command = [sys.executable, "-m", "calotype", "serve", self._model, *_FLAGS.split()]
+        command = [sys.executable, "-m", "calotype", "serve", self._model, *self._flags]
         with (self.folder / "log").open("wb") as log:
             self.server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         self.callback(self.server.wait)
@@ -71,12 +68,14 @@ class Rig(contextlib.ExitStack):
         return (self.folder / "log").read_text()
 
     def workers(self) -> list[int]:
-        """Waits until both are up."""
+        """Waits until all are up."""
         self.client.collective_rpc("ping")
         return self.client.stats()["worker_pids"]
 
     def ask(self, path: str, body: bytes | None = None, content_type: str = "application/json") -> tuple[int, bytes]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, timeout=12 * PATIENCE)
+        ) as connection:
             connection.request("POST" if body else "GET", path, body, {"Content-Type": content_type})
             response = connection.getresponse()
             return response.status, response.read()
@@ -84,8 +83,8 @@ class Rig(contextlib.ExitStack):
     def upload(self, picture: bytes, **fields: object) -> tuple[int, bytes]:
         parts = [f'name="{name}"\r\n\r\n{value}'.encode() for name, value in fields.items()]
         parts.append(b'name="image"; filename="a.png"\r\n\r\n' + picture)
-        body = b"".join(b"--soak-part\r\nContent-Disposition: form-data; " + part + b"\r\n" for part in parts)
-        return self.ask("/v1/images/edits", body + b"--soak-part--\r\n", "multipart/form-data; boundary=soak-part")
+        body = b"".join(b"--next-part\r\nContent-Disposition: form-data; " + part + b"\r\n" for part in parts)
+        return self.ask("/v1/images/edits", body + b"--next-part--\r\n", "multipart/form-data; boundary=next-part")
 
 
 @contextlib.contextmanager
@@ -103,5 +102,5 @@ def wait_until(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + PATIENCE
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError("the soak has waited in vain")
+            raise TimeoutError("the server never got there")
         time.sleep(0.05)
