@@ -1,5 +1,6 @@
 """Writing a file whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -19,11 +20,20 @@ def write_file(path: Path, content: bytes, *, overwrite: bool = True) -> None:
             path.touch(exist_ok=False)  # takes the name, also on file systems without hard links
         elif target.exists():
             shutil.copymode(target, draft)
-        draft.replace(target)
+        _replace(draft, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    try:
+        draft.replace(target)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.EPERM):  # a mount point, or another user's file in a sticky folder
+            raise
+        shutil.copyfile(draft, target)
 
 
 def _can_replace(target: Path) -> bool:

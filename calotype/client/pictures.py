@@ -107,12 +107,19 @@ def _check_size(name: str, size: tuple[int, int], max_pixels: int) -> None:
 def _ordinary(picture: Image.Image) -> Image.Image:
     upright = ImageOps.exif_transpose(picture)  # a loaded copy of the current frame
     if upright.mode.startswith("I") or upright.mode == "F":  # Pillow would clip these at 255 rather than scale them
-        values = np.asarray(upright)
-        if upright.mode != "F":
-            values = values.clip(0, 65535).astype(np.uint16)
-        upright = _from_array(values, "the picture")
+        upright = _to_8_bits(upright)
     mode = "RGBA" if upright.has_transparency_data else "RGB"
     return upright if upright.mode == mode else upright.convert(mode)
+
+
+def _to_8_bits(grey: Image.Image) -> Image.Image:
+    values = np.asarray(grey)
+    if grey.mode != "F":
+        values = values.clip(0, 65535).astype(np.uint16)
+    picture = _from_array(values, "the picture")
+    if grey.has_transparency_data:
+        picture.putalpha(Image.fromarray(values != grey.info["transparency"]))
+    return picture
 
 
 def _from_array(pixels: np.ndarray, name: str) -> Image.Image:

@@ -57,8 +57,9 @@ class Budget:
     def check_inputs(self, client: int | None, amount: Amount) -> None:
         """Raise unless the client may queue a request that brings `amount`."""
         limit = self._limit()
-        if amount.exceeds(limit - amount):
-            raise InvalidRequestError(f"the request's inputs {self._shortage(amount, limit - amount)}")
+        half = Amount(limit.num_bytes // 2, limit.descriptors // 2)
+        if amount.exceeds(half):
+            raise InvalidRequestError(f"the request's inputs {self._shortage(amount, half)}")
         with self._lock:
             free = self._free()
             results = self._results.get(client, _NOTHING)

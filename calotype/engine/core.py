@@ -302,8 +302,8 @@ class EngineCore:
         """The unfinished requests, but for those that wait for their client to collect its results."""
         return self.num_unfinished - self._router.num_held_back
 
-    def check_room(self, request_id: str) -> None:
-        """Raise the error that `add_request` would raise now."""
+    def check_room(self, request_id: str = "") -> None:
+        """Raise the error that `add_request` would raise now, for a request with this id or a fresh one."""
         self._check_alive()
         if request_id in self._outputs.trackers:
             raise InvalidRequestError(f"request id {request_id!r} is in use")

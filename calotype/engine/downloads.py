@@ -6,7 +6,9 @@ import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import cachetools
 
@@ -14,23 +16,35 @@ from calotype.errors import EngineDeadError, GenerationError, InvalidRequestErro
 from calotype.ipc import messages, process
 from calotype.ipc.messages import Reply
 
-_AT_ONCE = 8
+_AT_ONCE = 16
+_AT_ONCE_PER_CLIENT = 4
 _POLL_SECONDS = 0.1
 _CLEAN_UP_SECONDS = 1.0
 
 
+class _Waiter(NamedTuple):
+    future: Future[str]
+    client: int | None
+    deadline: float
+
+
+class _Download(NamedTuple):
+    thread: threading.Thread
+    client: int | None  # whose share it takes
+
+
 class Downloads:
-    """All who want a name share one download, which stops when the last of them has cancelled its future."""
+    """All who want a name share one download, which stops when the last of them has cancelled or timed out."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._lock = threading.Lock()
         self._paths: cachetools.LRUCache[str, str] = cachetools.LRUCache(1024)
-        self._waiters: dict[str, list[Future[str]]] = {}  # by name, oldest first
-        self._threads: dict[str, threading.Thread] = {}
+        self._waiters: dict[str, list[_Waiter]] = {}  # by name, oldest first
+        self._running: dict[str, _Download] = {}
         self._closed = False
 
-    def fetch(self, name: str) -> Future[str]:
+    def fetch(self, name: str, client: int | None = None) -> Future[str]:
         """The path of the LoRA's file."""
         future: Future[str] = Future()
         with self._lock:
@@ -40,24 +54,28 @@ class Downloads:
             elif path is not None and os.path.exists(path):  # the hub cache may have been cleaned
                 future.set_result(path)
             else:
-                self._waiters.setdefault(name, []).append(future)
+                self._waiters.setdefault(name, []).append(_Waiter(future, client, time.monotonic() + self._timeout))
                 self._start_next()
         return future
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            threads = list(self._threads.values())
+            threads = [download.thread for download in self._running.values()]
             for name in list(self._waiters):
                 self._answer(name, EngineDeadError("the engine is closed"))
         for thread in threads:
             thread.join()
 
     def _start_next(self) -> None:
-        for name in self._waiters:
-            if name not in self._threads and len(self._threads) < _AT_ONCE:
-                self._threads[name] = threading.Thread(target=self._run, args=(name,), name="download", daemon=True)
-                self._threads[name].start()
+        taken = Counter(download.client for download in self._running.values())
+        for name, waiters in self._waiters.items():
+            client = min((waiter.client for waiter in waiters), key=lambda client: taken[client])
+            if name not in self._running and len(self._running) < _AT_ONCE and taken[client] < _AT_ONCE_PER_CLIENT:
+                thread = threading.Thread(target=self._run, args=(name,), name="download", daemon=True)
+                thread.start()
+                self._running[name] = _Download(thread, client)
+                taken[client] += 1
 
     def _run(self, name: str) -> None:
         outcome: str | Exception | None
@@ -70,14 +88,13 @@ class Downloads:
                 self._paths[name] = outcome
             if outcome is not None:
                 self._answer(name, outcome)
-            del self._threads[name]
+            del self._running[name]
             self._start_next()
 
     def _download(self, name: str) -> str | None:
         """None if nobody wants it any more."""
-        if self._drop_if_unwanted(name):
+        if not self._is_wanted(name):
             return None
-        deadline = time.monotonic() + self._timeout
         try:
             child = process.spawn(
                 "calotype.download_main", str(os.getpid()), name, new_session=True, pipe=subprocess.PIPE
@@ -86,37 +103,45 @@ class Downloads:
             raise GenerationError(f"cannot start the download of {name}: {describe(error)}") from error
         with child:
             try:
-                while not self._drop_if_unwanted(name):
+                while self._is_wanted(name):
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         answer, _ = child.communicate(timeout=_POLL_SECONDS)
                         return _path_in(answer, name, child)
-                    if time.monotonic() > deadline:
-                        raise InvalidRequestError(
-                            f"cannot get {name} within download_timeout={self._timeout:g} s; "
-                            "check the network, or pass a file downloaded elsewhere"
-                        )
             finally:
                 child.send_signal(signal.SIGINT)  # on which the hub client removes what it has written
                 process.stop([child], _CLEAN_UP_SECONDS)
         return None
 
-    def _drop_if_unwanted(self, name: str) -> bool:
+    def _is_wanted(self, name: str) -> bool:
+        """Running downloads ask this often, so they also keep the deadlines of those that have yet to start."""
         with self._lock:
-            waiters = [future for future in self._waiters.get(name, ()) if not future.cancelled()]
-            if waiters:
-                self._waiters[name] = waiters
-            else:
-                self._waiters.pop(name, None)
-            return not waiters
+            for each in list(self._waiters):
+                self._drop_ended_waiters(each)
+            return name in self._waiters
+
+    def _drop_ended_waiters(self, name: str) -> None:
+        now = time.monotonic()
+        for waiter in self._waiters[name]:
+            if waiter.deadline < now:
+                message = f"cannot get {name} within download_timeout={self._timeout:g} s"
+                advice = "check the network, or pass a file downloaded elsewhere"
+                _settle(waiter.future, InvalidRequestError(f"{message}; {advice}"))
+        self._waiters[name] = [waiter for waiter in self._waiters[name] if not waiter.future.done()]
+        if not self._waiters[name]:
+            del self._waiters[name]
 
     def _answer(self, name: str, outcome: str | Exception) -> None:
-        for future in self._waiters.pop(name, ()):
-            if not future.set_running_or_notify_cancel():
-                continue
-            if isinstance(outcome, str):
-                future.set_result(outcome)
-            else:
-                future.set_exception(outcome)
+        for waiter in self._waiters.pop(name, ()):
+            _settle(waiter.future, outcome)
+
+
+def _settle(future: Future[str], outcome: str | Exception) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    if isinstance(outcome, str):
+        future.set_result(outcome)
+    else:
+        future.set_exception(outcome)
 
 
 def _path_in(answer: bytes, name: str, child: subprocess.Popen[bytes]) -> str:

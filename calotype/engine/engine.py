@@ -130,18 +130,19 @@ class DiffusionEngine:
         self._unread[request.request_id] = self._submit(request)
         return request.request_id
 
-    def check_room(self, request_id: str) -> None:
-        """Raise if a request with this id would be refused now, whatever it asks for."""
-        if not isinstance(request_id, str) or not request_id or request_id.startswith(RESERVED_ID_PREFIX):
-            raise InvalidRequestError(f"{request_id!r} cannot be a request id")
-        self._core.check_room(request_id)
+    def check_room(self) -> None:
+        """Raise if a request would be refused now, whatever it asks for."""
+        self._core.check_room()
 
     def _submit(self, request: DiffusionRequest) -> RequestTracker:
         request_id = request.request_id
-        self.check_room(request_id)  # before the work of planning
+        if not isinstance(request_id, str) or not request_id or request_id.startswith(RESERVED_ID_PREFIX):
+            raise InvalidRequestError(f"{request_id!r} cannot be a request id")
+        self._core.check_room(request_id)  # before the work of planning
+        request = self.intake.hold_inputs(request)
         request = self.intake.fetch_loras(request)
         started = time.perf_counter()
-        planned = self.intake.plan(self.intake.hold_inputs(request))
+        planned = self.intake.plan(request)
         tracker = RequestTracker(planned, time.perf_counter() - started)
         self._core.add_request(tracker)
         shown = f": {request.prompt!r}" if self.od_config.log_prompts else ""
@@ -185,7 +186,7 @@ class DiffusionEngine:
 
     async def step_streaming(self, request: DiffusionRequest) -> AsyncGenerator[list[RequestOutput], None]:
         """Submit without blocking the event loop, and yield `postprocess_output` of each output."""
-        local = await self.intake.async_fetch_loras(request)
+        local = await self.intake.async_fetch_loras(self.intake.hold_inputs(request))
         outputs = await asyncio.to_thread(self.async_add_req_and_stream_response, local)
         async with contextlib.aclosing(outputs):
             async for output in outputs:

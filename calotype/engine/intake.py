@@ -1,4 +1,4 @@
-"""What happens to a request before the core sees it: its LoRAs are fetched, its inputs held, and it is planned."""
+"""What happens to a request before the core sees it: its inputs are held, its LoRAs fetched, and it is planned."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class Intake:
     @contextlib.contextmanager
     def _fetching(self, request: DiffusionRequest) -> Iterator[dict[str, Future[str]]]:
         names = {name for name, _ in self._lora_entries(request) if lora_files.is_on_hub(name)}
-        downloads = {name: self._downloads.fetch(name) for name in names}
+        downloads = {name: self._downloads.fetch(name, request.client_id) for name in names}
         try:
             yield downloads
         finally:
@@ -106,7 +106,7 @@ class Intake:
         key = (_identity(handle), reading)
         if (small := self._held.get(key)) is None:
             picture = tensors.read(handle)
-            if reading.mode == "RGB" != picture.mode:  # an opaque alpha channel can as well be added afterwards
+            if reading.mode == "RGB" and picture.mode != "RGB":  # an opaque alpha channel can be added afterwards
                 picture = picture.convert("RGB")
             small = tensors.export(picture.resize((reading.width, reading.height), Image.Resampling.LANCZOS))
             self._budget.add_input(client, small)

@@ -3,6 +3,9 @@
 from calotype.engine.replica import Replica
 from calotype.engine.rpc import PendingRpc, RpcFuture, RpcQueue
 from calotype.ipc.messages import Mode, Rpc
+from calotype.logs import get_logger
+
+logger = get_logger(__name__)
 
 
 class ModeSwitch:
@@ -32,8 +35,9 @@ class ModeSwitch:
             for replica in self._replicas:
                 if replica in rpc.sent_to:
                     replica.on_wake_up(pools.result())
-                elif replica.workers and self._mode.asleep:  # it started asleep while the others were waking
-                    self._replicas[replica.index] = replica.kill()
+                elif replica.workers and self._mode.asleep:
+                    logger.info("restarting replica %d: it started asleep while the others were waking", replica.index)
+                    self._replicas[replica.index] = replica.replace()
             self._mode.asleep = False
 
         rpc.future.add_done_callback(on_awake)

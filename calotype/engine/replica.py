@@ -173,13 +173,19 @@ class Replica:
 
     def kill(self) -> Replica:
         """Kill all its workers, since their collectives cannot be trusted after one fails. Returns its successor."""
-        for worker in self.workers:
-            worker.process.kill()
         if self.is_ready and time.monotonic() - self._since > _STABLE_SECONDS:
             self._failures = self._failed_starts = 0
         if self.running_requests():
             self._failed_starts = 0
-        return Replica(self.index, self.scheduler, self._executor, self._failures + 1, self._failed_starts + 1)
+        self._failures += 1
+        self._failed_starts += 1
+        return self.replace()
+
+    def replace(self) -> Replica:
+        """`kill`, for a replica that has not failed."""
+        for worker in self.workers:
+            worker.process.kill()
+        return Replica(self.index, self.scheduler, self._executor, self._failures, self._failed_starts)
 
     # Scheduler steps.
 

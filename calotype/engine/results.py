@@ -29,6 +29,8 @@ class ResultAdopter:
             try:
                 message.handle = self._executor.adopt(worker, message.handle)
             except OSError as error:
+                if not is_shortage(error):
+                    raise
                 message.handle = None
                 message.error = _explain(error)
         for request_id, output in messages.outputs_in(message).items():
@@ -36,6 +38,8 @@ class ResultAdopter:
                 output.replace_handles(functools.partial(self._executor.adopt, worker))
                 self._charge(request_id, output)
             except (OSError, QueueFullError) as error:
+                if isinstance(error, OSError) and not is_shortage(error):
+                    raise
                 output.media = output.preview = None
                 self._router.stop(replica, request_id, DiffusionRequestStatus.FINISHED_ERROR, _explain(error))
 
@@ -52,6 +56,4 @@ class ResultAdopter:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and not is_shortage(error):
-        raise error
     return f"the engine has no room for the result: {describe(error)}"

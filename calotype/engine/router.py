@@ -109,10 +109,10 @@ class RequestRouter:
                 if tracker in self._held_back:
                     del self._held_back[tracker]
                     self.place(tracker)
-            elif tracker.replica is not None and self._replicas[tracker.replica].scheduler.give_away(
-                tracker.request_id
-            ):
-                self.place(tracker)
+            elif tracker.replica is not None:
+                scheduler = self._replicas[tracker.replica].scheduler
+                if scheduler.give_away(tracker.request_id):
+                    self.place(tracker)
 
     def abort(self, trackers: Iterable[RequestTracker]) -> None:
         for tracker in trackers:

@@ -137,9 +137,10 @@ class ClientSession:
     async def _take_in(
         self, engine: DiffusionEngine, request: DiffusionRequest
     ) -> AsyncGenerator[DiffusionOutput, None]:
-        """No thread waits for a download, and the inputs count against the budget before they wait for a thread."""
-        engine.check_room(request.request_id)
-        request = engine.intake.hold_inputs(await engine.intake.async_fetch_loras(request))
+        """The inputs count against the budget before they wait for anything, and no thread waits for a download."""
+        engine.check_room()
+        request = engine.intake.hold_inputs(request)
+        request = await engine.intake.async_fetch_loras(request)
         size = Amount.of(all_handles(request.inputs)).num_bytes
         # If this is cancelled while the thread runs, the dropped stream aborts the request.
         return await self._intake_threads.run(
@@ -190,7 +191,7 @@ class ClientSession:
 
     def _check_room(self, engine: DiffusionEngine, inputs: Amount) -> None:
         engine.budget.check_inputs(self._client_id, inputs)
-        engine.check_room(f"the next of client {self._client_id}")
+        engine.check_room()
 
     def _action(self, engine: DiffusionEngine, call: Control) -> Callable[[], Any]:
         def latents() -> TensorHandle | None:

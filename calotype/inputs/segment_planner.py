@@ -3,7 +3,6 @@
 import dataclasses
 import typing
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -78,21 +77,27 @@ class SegmentPlanner(Planner, Generic[A]):
     def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
         sampling = planned.sampling_params
         output_size = (sampling.height or 0, sampling.width or 0)
-        ways: dict[tuple[str, int], set[Reading | None]] = defaultdict(set)
-
-        def note(picture: Picture, size: tuple[int, int] | None) -> None:
-            ways[picture.argument, picture.index].add(size and Reading(*size, picture.mode))
-
+        uses: list[tuple[Picture, tuple[int, int] | None]] = []  # each with its size, or None if it is read whole
+        readings: dict[tuple[str, int], Reading] = {}
         for branch in planned.plan.branches:
-            for segment in (*branch.segments, *(context.segment for context in branch.contexts)):
-                if isinstance(segment, Picture):
-                    note(segment, segment.size)
+            segments = (*branch.segments, *(context.segment for context in branch.contexts))
+            uses += [(segment, segment.size) for segment in segments if isinstance(segment, Picture)]
             if repaint := branch.target.repaint:
                 if repaint.crop_padding is not None:  # the crop is taken at full size
                     return {}
-                note(repaint.picture, repaint.picture.size or output_size)
-                ways["mask_image", 0].add(Reading(*output_size))
-        return {name: way for name, (way, *others) in ways.items() if way and not others}
+                uses.append((repaint.picture, repaint.picture.size or output_size))
+                readings["mask_image", 0] = Reading(*output_size)
+
+        needed_whole = set()
+        for picture, size in uses:
+            name = (picture.argument, picture.index)
+            if size is None:
+                needed_whole.add(name)
+                continue
+            reading = Reading(*size, picture.mode)
+            if readings.setdefault(name, reading) != reading:
+                needed_whole.add(name)
+        return {name: reading for name, reading in readings.items() if name not in needed_whole}
 
     # Helpers for `describe`.
 

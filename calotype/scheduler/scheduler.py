@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from calotype.config import DiffusionConfig
 from calotype.outputs import BaseRunnerOutput, RunnerOutput
 from calotype.request import DiffusionRequest
-from calotype.scheduler.ageing import has_turn
+from calotype.scheduler.ageing import steps_owed
 from calotype.scheduler.allocator import PageAllocator
 from calotype.scheduler.keys import BatchKey
 from calotype.scheduler.kv_transfer import KVTransferTracker, PinOnSender
@@ -234,7 +234,7 @@ class BaseScheduler(ABC):
 
     def schedule(self) -> DiffusionSchedulerOutput:
         """The batch is picked again only when something has changed, so a steady step ignores the queue."""
-        overdue = self._overdue()
+        overdue = self._grant_turn()
         new = []
         if self._batch_is_stale or overdue:
             self._pick_batch(overdue)
@@ -274,12 +274,14 @@ class BaseScheduler(ABC):
             kv_poll_only=True,
         )
 
-    def _overdue(self) -> SchedulerRequestState | None:
-        """The oldest request, if it is its turn."""
+    def _grant_turn(self) -> SchedulerRequestState | None:
+        """The oldest request, if its turn begins now or still lasts."""
         oldest = next(iter(self._by_age), None)
-        if oldest is not None and has_turn(oldest, self._work_clock - oldest.last_served, self.allocator):
-            return oldest
-        return None
+        if oldest is None:
+            return None
+        if not oldest.turn_steps:
+            oldest.turn_steps = steps_owed(oldest, self._work_clock - oldest.last_served, self.allocator)
+        return oldest if oldest.turn_steps else None
 
     def _pick_batch(self, overdue: SchedulerRequestState | None) -> None:
         """Choose a leader, and fill the forward behind it. If the leader must wait for pages, so does everyone."""

@@ -15,6 +15,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from calotype.client import AsyncJob
+from calotype.ipc.process import descriptor_limit
 from calotype.logs import Throttle, get_logger
 from calotype.serve.connections import Connection, Connections
 from calotype.serve.errors import ApiError, too_busy
@@ -42,13 +43,12 @@ class RequestContext:
         self.job: AsyncJob | None = None
         self.status = _DROPPED
         self.answered = False
-        self.body_bytes = 0  # as declared or as received so far, whichever is more
+        self.received_bytes = 0
         self._own_id = uuid.uuid4().hex
         self._receive = receive
         self._send = send
         self._connection = connection
         self._check_size = check_size
-        self._received = 0
         self._body_read = asyncio.Event()
         self._dropped = asyncio.Event()
 
@@ -57,20 +57,14 @@ class RequestContext:
         """The engine's id for the request, once it has one."""
         return self._own_id if self.job is None else self.job.id
 
-    def expect(self, body_bytes: int) -> None:
-        """Raises `ApiError` if there is no room for a body of this size."""
-        if body_bytes > self.body_bytes:
-            self._check_size(self, body_bytes)
-            self.body_bytes = body_bytes
-
     async def receive(self) -> Message:
         if self._body_read.is_set():  # from here on, only `cancel_when_dropped` listens to the connection
             await self._dropped.wait()
             return {"type": "http.disconnect"}
         message = await self._receive()
         size = len(message.get("body", b""))
-        self._received += size
-        self.expect(self._received)
+        self.received_bytes += size
+        self._check_size(self, self.received_bytes)
         self._connection.on_body(size, is_last=not message.get("more_body"))
         if message["type"] == "http.disconnect":
             self._dropped.set()
@@ -140,7 +134,7 @@ class Middleware:
         try:
             if scope["path"] != HEALTH and not scope["path"].startswith(FILES):  # a picture's name is its own key
                 self._check_key(headers.get("authorization", ""))
-            context.expect(int(headers.get("content-length", 0)))
+            self._check_size(scope, context, int(headers.get("content-length", 0)))
             if scope["method"] == "POST" and len(self._contexts) > self._connections.max_busy:
                 raise too_busy(f"the server is working on {self._connections.max_busy} requests; try again later")
         except ApiError as error:
@@ -154,11 +148,18 @@ class Middleware:
             limit = min(limit, _MAX_JSON_BYTES)
         if num_bytes > limit:
             raise ApiError(413, f"the body may have at most {limit} bytes", code="body_too_large")
-        if num_bytes > _SMALL_BODY_BYTES:
-            uploads = sum(other.body_bytes for other in self._contexts if other.job is None and other is not context)
-            others = uploads + self._connections.unsent_bytes
-            if others and others + num_bytes > self._max_buffered:
-                raise too_busy(f"the server holds {others} bytes of uploads and responses; try again later")
+        if num_bytes <= _SMALL_BODY_BYTES:
+            return
+        # Each MiB of an upload may be a temporary file, and those get an eighth of the descriptors.
+        budget = min(self._max_buffered, descriptor_limit() // 8 * MIB)
+        held = self._buffered_beside(context)
+        if held and held + num_bytes > budget:
+            raise too_busy(f"the server holds {held} bytes of uploads and responses; try again later")
+
+    def _buffered_beside(self, context: RequestContext) -> int:
+        """Only bytes that have arrived count, because declaring a length costs a caller nothing."""
+        bodies = (other.received_bytes for other in self._contexts if other.job is None and other is not context)
+        return sum(size for size in bodies if size > _SMALL_BODY_BYTES) + self._connections.unsent_bytes
 
     def _check_key(self, authorization: str) -> None:
         if self._api_key is None:

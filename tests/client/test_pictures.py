@@ -67,6 +67,10 @@ FILES = {
     ),
     "CMYK": cmyk_jpeg,
     "16-bit PNG": lambda: (saved(DEEP_GREY, "PNG"), as_rgb(GREY)),
+    "16-bit PNG with a hole": lambda: (
+        saved(DEEP_GREY, "PNG", transparency=DEEP_GREY.getpixel((0, 0))),
+        np.dstack([as_rgb(GREY), np.uint8(255) * (np.asarray(GREY) != GREY.getpixel((0, 0)))]),
+    ),
     "16-bit TIFF": lambda: (saved(DEEP_GREY, "TIFF"), as_rgb(GREY)),
     "transparent": lambda: (saved(GLASS, "PNG"), GLASS),
     "WebP": lambda: (saved(COLOUR, "WEBP", lossless=True), COLOUR),

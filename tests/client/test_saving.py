@@ -1,6 +1,7 @@
 """Saving replaces a file whole or not at all."""
 
 import contextlib
+import errno
 import os
 import resource
 import stat
@@ -52,3 +53,16 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         content = thread.submit(pipe.read_bytes)
         RESULT.save(pipe)
     assert content.result().startswith(b"\x89PNG") and pipe.is_fifo()
+
+
+@pytest.mark.parametrize("number", [errno.EBUSY, errno.EPERM])
+def test_a_file_that_can_be_written_but_not_replaced_is_written(tmp_path, monkeypatch, number):
+    def refuse(*paths):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    (tmp_path / "mounted.png").write_bytes(b"the old picture")
+    RESULT.save(tmp_path / "mounted.png")
+    (path,) = tmp_path.iterdir()
+    with Image.open(path) as saved:
+        np.testing.assert_array_equal(saved, NOISE)

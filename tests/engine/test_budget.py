@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from tests.support import (
     assert_close,
     assert_matches,
     assert_serves,
+    descriptor_limit,
     eventually,
     oracle,
     picture,
@@ -50,16 +50,6 @@ def engine(started, qwen):
     assert_serves(started, qwen)
     eventually(lambda: started.stats()["held_bytes"] == started.stats()["held_descriptors"] == 0)
     assert started.stats()["restarts"] == 0
-
-
-@contextlib.contextmanager
-def descriptor_limit(pid, limit):
-    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
 
 
 def fill(client, call, words):

@@ -1,6 +1,7 @@
 """LoRAs from a hub on loopback, which sends half of each file and then waits to be told to go on."""
 
 import asyncio
+import contextlib
 import http.server
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 
 import calotype
 from calotype.engine.downloads import Downloads
-from tests.support import PATIENCE, SMALL, assert_close, assert_matches, eventually, is_gone, steering
+from tests.support import PATIENCE, SMALL, assert_close, assert_matches, eventually, is_gone, picture, steering
 from tests.support.loras import lora_oracle, make_lora
 
 
@@ -112,10 +113,32 @@ def test_a_download_stops_with_the_last_request_that_wants_it(engine, hub):
 
 
 def test_a_download_has_a_deadline(hub):
-    future = Downloads(timeout=1).fetch("someone/style/late.safetensors")
-    with pytest.raises(calotype.InvalidRequestError, match=r"cannot get someone/style/late.*download_timeout=1 s"):
-        future.result(PATIENCE)
-    assert downloaders() == partial_files(hub) == []
+    downloads = Downloads(timeout=1)
+    futures = [downloads.fetch(f"someone/style/late{number}.safetensors") for number in range(100)]
+    for future in futures:  # most never get their turn
+        with pytest.raises(calotype.InvalidRequestError, match=r"cannot get someone/style/late.*download_timeout=1 s"):
+            future.result(PATIENCE)
+    eventually(lambda: downloaders() == partial_files(hub) == [])
+    assert len(hub.downloads) <= 8
+
+
+def test_one_clients_downloads_leave_room_for_anothers(hub):
+    with contextlib.closing(Downloads(timeout=2 * PATIENCE)) as downloads:
+        for number in range(20):
+            downloads.fetch(f"someone/style/slow{number}.safetensors", client=0)
+        with pytest.raises(calotype.InvalidRequestError, match="cannot get someone/absent"):
+            downloads.fetch("someone/absent/a.safetensors", client=1).result(PATIENCE)
+        eventually(lambda: sorted(hub.downloads) == ["slow0", "slow1", "slow2", "slow3"], PATIENCE)
+
+
+def test_inputs_count_against_the_budget_while_their_request_waits_for_a_download(engine, hub):
+    call = SMALL | {"image": picture(0, 64, 64), "output_resolution": 64, "lora": "someone/style/edit.safetensors"}
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(engine.generate, "a fox", **call)
+        eventually(lambda: hub.downloads, PATIENCE)
+        held = engine.stats()["held_bytes"]
+        hub.go_on.set()
+    assert len(waiting.result().images) == 1 and held == 64 * 64 * 3
 
 
 def test_closing_waits_for_no_download(hub):

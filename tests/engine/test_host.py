@@ -1,7 +1,6 @@
 """What a host does to a running engine: cleaning its temporary folder, and running short of processes."""
 
 import os
-import resource
 import shutil
 import signal
 import stat
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import calotype
-from tests.support import LARGE, PATIENCE, assert_matches, assert_serves, eventually, steering
+from tests.support import LARGE, PATIENCE, assert_matches, assert_serves, descriptor_limit, eventually, steering
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
@@ -39,10 +38,7 @@ def test_a_cleaned_temporary_folder_stops_no_decode_join_or_restart(qwen, privat
 def test_a_worker_that_cannot_be_started_at_first_is_started_later(qwen):
     with steering.start(qwen, max_restarts=20) as client:
         stats = client.stats()
-        engine = stats["engine_pid"]
-        before = resource.prlimit(engine, resource.RLIMIT_NOFILE)
-        resource.prlimit(engine, resource.RLIMIT_NOFILE, (8, before[1]))
-        os.kill(stats["worker_pids"][0], signal.SIGKILL)
-        eventually(lambda: client.stats()["restarts"] >= 3, PATIENCE)
-        resource.prlimit(engine, resource.RLIMIT_NOFILE, before)
+        with descriptor_limit(stats["engine_pid"], 8):
+            os.kill(stats["worker_pids"][0], signal.SIGKILL)
+            eventually(lambda: client.stats()["restarts"] >= 3, PATIENCE)
         assert_serves(client, qwen)

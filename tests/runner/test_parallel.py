@@ -174,6 +174,24 @@ def fetching_behind_another(client, call, receiver):
         yield first, fetching
 
 
+@pytest.mark.full
+def test_a_replica_that_is_lost_while_the_other_wakes_comes_back_awake_and_has_failed_once(model):
+    with steering.start(model, data_parallel_size=2, max_restarts=1) as client:
+        first, second = client.stats()["worker_pids"]
+        client.sleep()
+        steering.reset()
+        os.kill(second, signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as thread:
+            waking = thread.submit(client.wake_up)
+            eventually(lambda: steering.calls("woken", rank=0))
+            time.sleep(0.5)  # for its answer to arrive
+            os.kill(first, signal.SIGKILL)
+            eventually(lambda: steering.calls("load", rank=0), PATIENCE)
+            os.kill(second, signal.SIGCONT)
+        waking.result()
+        assert client.collective_rpc("has_pool") == [True, True]
+
+
 class TestReplicas:
     @pytest.fixture(scope="class")
     @classmethod
@@ -293,21 +311,6 @@ class TestReplicas:
         client.collective_rpc("ping")
         check_pictures(client, model)
         assert client.stats()["restarts"] == before["restarts"] + 1
-
-    @pytest.mark.full
-    def test_a_replica_that_is_lost_while_the_other_wakes_comes_back_awake(self, client, model):
-        first, second = client.stats()["worker_pids"]
-        client.sleep()
-        os.kill(second, signal.SIGSTOP)
-        with ThreadPoolExecutor(1) as thread:
-            waking = thread.submit(client.wake_up)
-            eventually(lambda: steering.calls("woken", rank=0))
-            time.sleep(0.5)  # for its answer to arrive
-            os.kill(first, signal.SIGKILL)
-            eventually(lambda: steering.calls("load", rank=0), PATIENCE)
-            os.kill(second, signal.SIGCONT)
-        waking.result()
-        assert client.collective_rpc("has_pool") == [True, True]
 
     def test_an_abort_in_mid_transfer_leaves_no_page_held(self, client, model):
         with steering.hold("read_pages"):

@@ -4,17 +4,19 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import resource
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.serve.support import EDITS, ENDLESS, GENERATIONS, HTTP, PATIENCE, Server, noise, png
-from tests.support import assert_idle, eventually, steering
+from tests.support import assert_idle, descriptor_limit, eventually, steering
 
 STALL_SECONDS = 2
 POST = (
@@ -128,11 +130,33 @@ def test_running_requests_leave_connections_for_health_and_refusals(strict):
     assert_idle(strict.client)
 
 
+def temporary_files(server):
+    sizes = []
+    for link in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with contextlib.suppress(OSError):  # it has just been closed
+            if re.fullmatch(r"(?!/memfd:).* \(deleted\)", os.readlink(link)) and int(link.name) > 2:
+                sizes.append(link.stat().st_size)
+    return sizes
+
+
 def test_uploads_share_a_budget_that_small_requests_are_outside_of(strict):
-    with connect(strict, (POST % 2**22).encode() + FILE_PART + bytes(2**21)):
+    with connect(strict, (POST % 2**22).encode() + FILE_PART) as large:
+        assert upload(strict, side=256).status_code == 200  # a declared length takes no room
+        large.sendall(bytes(3 * 2**20))
+        eventually(lambda: sum(temporary_files(strict)) > 2**21)
         assert upload(strict, side=256).status_code == 429
         assert upload(strict, side=64).status_code == 200
     eventually(lambda: upload(strict, side=1024).status_code == 200)  # alone, it may pass the budget
+
+
+def test_the_temporary_files_of_uploads_leave_descriptors_for_other_requests(server):
+    body = (FILE_PART + bytes(2**20 + 1) + b"\r\n") * 16
+    with descriptor_limit(server.process.pid, 256), contextlib.ExitStack() as stack:
+        for _ in range(20):
+            with contextlib.suppress(ConnectionError):  # it is refused
+                stack.enter_context(connect(server, (POST % (len(body) + 100)).encode())).sendall(body)
+        assert upload(server, side=64).status_code == 200
+        assert 16 <= len(temporary_files(server)) <= 256 // 8
 
 
 def test_a_full_temporary_folder_is_the_servers_fault(strict):

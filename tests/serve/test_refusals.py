@@ -99,6 +99,9 @@ def test_a_model_that_takes_a_mask_gets_white_where_it_was_clear(server):
 
     mask = Image.fromarray(np.array([[[9, 9, 9, 0], [9, 9, 9, 1], [255, 255, 255, 255]]], dtype=np.uint8))
     assert np.asarray(converted(mask)).tolist() == [[255, 0, 0]]
+    deep_grey = Image.fromarray(np.array([[1000, 1001]], dtype=np.uint16))
+    deep_grey.info["transparency"] = 1001
+    assert np.asarray(converted(deep_grey)).tolist() == [[0, 255]]
     with pytest.raises(ApiError, match="transparency"):
         converted(mask.convert("RGB"))
 

@@ -5,8 +5,10 @@
 """
 
 import atexit
+import contextlib
 import functools
 import json
+import resource
 import shutil
 import tempfile
 import time
@@ -142,3 +144,13 @@ def assert_serves(client, model):
     """The next request is right, and nothing is left of earlier ones."""
     assert_matches(client, model, "the next one", seed=99, **SMALL)
     assert_idle(client)
+
+
+@contextlib.contextmanager
+def descriptor_limit(pid, limit):
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
