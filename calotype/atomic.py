@@ -1,5 +1,6 @@
 """Writing a file whole or not at all."""
 
+import contextlib
 import errno
 import os
 import secrets
@@ -19,12 +20,19 @@ def write_file(path: Path, content: bytes, *, overwrite: bool = True) -> None:
         if not overwrite:
             path.touch(exist_ok=False)  # takes the name, also on file systems without hard links
         elif target.exists():
-            shutil.copymode(target, draft)
+            _copy_access(target, draft)
         _replace(draft, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_access(target: Path, draft: Path) -> None:
+    status = target.stat()
+    with contextlib.suppress(OSError):  # only root may give a file away
+        os.chown(draft, status.st_uid, status.st_gid)
+    shutil.copymode(target, draft)
 
 
 def _replace(draft: Path, target: Path) -> None:

@@ -230,7 +230,10 @@ class Connection:
                 progress.add(output)
             except Exception as error:
                 self.abort(progress)
-                progress.end(Failure("GenerationError", f"cannot read the result: {describe(error)}"))
+                if self._exit_watch in dict(self._poller.poll(0)):
+                    progress.end(Failure("EngineDeadError", "the engine ended before this client read the result"))
+                else:
+                    progress.end(Failure("GenerationError", f"cannot read the result: {describe(error)}"))
             if progress.events.closed:
                 del self._requests[output.request_id]
 

@@ -59,7 +59,8 @@ class Budget:
         limit = self._limit()
         half = Amount(limit.num_bytes // 2, limit.descriptors // 2)
         if amount.exceeds(half):
-            raise InvalidRequestError(f"the request's inputs {self._shortage(amount, half)}")
+            advice = "a request may take at most half, once decoded, so send fewer or smaller ones"
+            raise InvalidRequestError(f"the request's inputs {self._shortage(amount, half)}; {advice}")
         with self._lock:
             free = self._free()
             results = self._results.get(client, _NOTHING)

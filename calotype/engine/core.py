@@ -366,8 +366,7 @@ class EngineCore:
     @_on_core_thread
     def sleep(self) -> RpcFuture:
         schedulers = [replica.scheduler for replica in self._replicas]
-        is_busy = any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers)
-        if is_busy or self._router.num_held_back:
+        if any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers):
             raise CalotypeError("cannot sleep while requests are running; wait for them or abort them")
         return self._switch.sleep()
 

@@ -22,11 +22,11 @@ class ModeSwitch:
         self._num_sleeps += 1
         for replica in self._replicas:
             replica.scheduler.allocator.reset_prefix_cache()
-        return self._call(Rpc(0, "_sleep"), after_decodes=True).future
+        return self._call(Rpc(0, "_sleep"), after_decodes=True, outlives_workers=True).future
 
     def wake_up(self) -> RpcFuture:
         num_sleeps = self._num_sleeps
-        rpc = self._call(Rpc(0, "_wake_up"))
+        rpc = self._call(Rpc(0, "_wake_up"), outlives_workers=True)
 
         def on_awake(pools: RpcFuture) -> None:
             # A wake-up that ends late must not undo the next sleep.
@@ -60,7 +60,7 @@ class ModeSwitch:
         future.add_done_callback(on_stopped)
         return future
 
-    def _call(self, message: Rpc, *, after_decodes: bool = False) -> PendingRpc:
-        rpc = PendingRpc(message, range(len(self._replicas)), after_decodes)
+    def _call(self, message: Rpc, *, after_decodes: bool = False, outlives_workers: bool = False) -> PendingRpc:
+        rpc = PendingRpc(message, range(len(self._replicas)), after_decodes, outlives_workers)
         self._rpcs.add(rpc)
         return rpc

@@ -100,8 +100,8 @@ class RequestRouter:
                 self.place(self._trackers[request.request_id], idle)
 
     def hold_back(self, clients: set[int | None]) -> None:
-        """Start no request of these clients. Those of any others that were held back are queued again."""
-        if clients == self._backlogged:
+        """Start no request of these clients. Those of any others that were held back are queued again, once awake."""
+        if clients == self._backlogged or self._mode.asleep:
             return
         self._backlogged = clients
         for tracker in list(self._trackers.values()):

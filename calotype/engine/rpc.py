@@ -15,11 +15,10 @@ RpcFuture = Future[list[Any]]
 
 @dataclass
 class PendingRpc:
-    """With `after_decodes` it waits until the workers have stopped every decode, even an aborted one."""
-
     message: Rpc
     replica_indices: Container[object]
-    after_decodes: bool = False
+    after_decodes: bool = False  # it waits until the workers have stopped every decode, even an aborted one
+    outlives_workers: bool = False  # their successors start in the state that it asks for, so a death does not fail it
     sent_to: list[Replica] = field(default_factory=list)
     future: RpcFuture = field(default_factory=Future)
     replies: dict[int, Reply] = field(default_factory=dict)
@@ -68,8 +67,9 @@ class RpcQueue:
         self._finish_if_answered(self._running)
 
     def on_replica_failure(self, replica: Replica, cause: str) -> None:
+        error = None if self._running and self._running.outlives_workers else cause
         for rank in list(replica.owed_replies):
-            self.on_reply(replica, rank, Reply(0, error=cause))
+            self.on_reply(replica, rank, Reply(0, error=error))
 
     def fail_all(self, error: Exception) -> None:
         if self._running is not None:

@@ -47,6 +47,7 @@ logger = get_logger(__name__)
 _FAREWELL_MILLISECONDS = 500
 _ROOM_FOR_HOUSEKEEPING = 1024  # bytes; a greeting, abort or release that was dropped would hang its client
 _POLL_SECONDS = 0.05
+_LAST_READ_SECONDS = 5
 _RESTORE_SECONDS = 1
 _DESCRIPTORS_PER_CLIENT = 16  # each takes two, and together they must fit beside the budget
 
@@ -212,10 +213,13 @@ class EngineServer:
             while self._has_requests():
                 await asyncio.sleep(_POLL_SECONDS)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(5):
+                async with asyncio.timeout(_LAST_READ_SECONDS):
                     await asyncio.gather(*(session.until_all_read() for session in self._sessions.values()))
             if not self._has_requests():  # a reader that has caught up gets the requests that were held back
                 break
+        for session in self._sessions.values():
+            if session.has_unread:
+                logger.warning("client %d has not collected its results, and will lose them", session.pid)
         then()
 
     def _has_requests(self) -> bool:

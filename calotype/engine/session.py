@@ -71,6 +71,10 @@ class ClientSession:
         """Whether it has a request that the engine does not know yet."""
         return bool(self._in_intake)
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._requests or self._held or self._unsent)
+
     def handle(self, engine: DiffusionEngine, message: Message, *, draining: bool) -> None:
         match message:
             case Submit(call_id) | CheckRoom(call_id) if draining:
@@ -159,7 +163,7 @@ class ClientSession:
             await self._released.wait()
 
     async def until_all_read(self) -> None:
-        while self._requests or self._held or self._unsent:
+        while self.has_unread:
             await asyncio.sleep(_POLL_SECONDS)
 
     # Calls.

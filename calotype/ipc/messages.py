@@ -11,7 +11,7 @@ from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RequestOutput, 
 from calotype.request import Inputs
 from calotype.scheduler_output import DiffusionSchedulerOutput
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 class ProtocolError(ValueError):

@@ -30,6 +30,7 @@ class Connection:
 
     def __init__(self, peer: socket.socket, stall_seconds: float) -> None:
         self.unsent_bytes = 0
+        self.ended_with: int | None = None  # the status that `end` has answered with
         self._peer = peer
         self._stall_seconds = stall_seconds
         self._requests = 0  # in progress; the next may begin just before the last is cleared away
@@ -76,6 +77,7 @@ class Connection:
         """Close it at once, with `error` as the answer if the caller is in the midst of a request."""
         if self._in_body and not self.transport.is_closing():
             self.transport.write(_raw_response(error))
+            self.ended_with = error.status_code
         self.transport.abort()
 
     def _from_now(self) -> float:

@@ -58,7 +58,7 @@ def unavailable(state: str) -> ApiError:
     """The refusal of a server that is not ready."""
     if state == "loading":
         return ApiError(503, "the model is still loading", code="loading", headers={"Retry-After": "5"})
-    return ApiError(503, "the engine has stopped taking requests; see /health", code="unavailable")
+    return ApiError(503, f"the engine has stopped taking requests, as its state is {state}", code="unavailable")
 
 
 def too_busy(message: str) -> ApiError:
@@ -70,8 +70,9 @@ def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiE
     match error:
         case ApiError():
             return error
-        case HTTPException(__cause__=OSError() | MemoryError() as cause):  # FastAPI blames the body for any failure
-            logger.error("request %s: cannot keep its body: %s", request_id, describe(cause))
+        case HTTPException() | QueueFullError() if isinstance(error.__cause__, OSError | MemoryError):
+            # The host is short of something, though FastAPI blames the body for any failure to read it.
+            logger.error("request %s: cannot keep its body: %s", request_id, describe(error.__cause__))
             message = f"the server has no room for request {request_id}; its log has the cause"
             return ApiError(503, message, code="no_room", headers={"Retry-After": "5"})
         case HTTPException():

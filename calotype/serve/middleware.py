@@ -41,9 +41,9 @@ class RequestContext:
         self, receive: Receive, send: Send, connection: Connection, check_size: Callable[[RequestContext, int], None]
     ) -> None:
         self.job: AsyncJob | None = None
-        self.status = _DROPPED
         self.answered = False
         self.received_bytes = 0
+        self._status = _DROPPED
         self._own_id = uuid.uuid4().hex
         self._receive = receive
         self._send = send
@@ -56,6 +56,13 @@ class RequestContext:
     def id(self) -> str:
         """The engine's id for the request, once it has one."""
         return self._own_id if self.job is None else self.job.id
+
+    @property
+    def status(self) -> int:
+        """What the caller has got."""
+        if self.answered:
+            return self._status
+        return self._connection.ended_with or _DROPPED
 
     async def receive(self) -> Message:
         if self._body_read.is_set():  # from here on, only `cancel_when_dropped` listens to the connection
@@ -76,7 +83,7 @@ class RequestContext:
         if self._dropped.is_set():
             return
         if message["type"] == "http.response.start":
-            self.status = message["status"]
+            self._status = message["status"]
             MutableHeaders(scope=message)["x-request-id"] = self.id
         await self._send(message)
         self.answered = message["type"] == "http.response.body" and not message.get("more_body")
@@ -172,7 +179,7 @@ class Middleware:
     def _record(self, scope: Scope, context: RequestContext, seconds: float) -> None:
         """Uses the route's pattern, because a path is the caller's text and may be a picture's secret name."""
         route = scope["route"].path if "route" in scope else "other"
-        status = context.status if context.answered else _DROPPED
+        status = context.status
         self._metrics.count_response(route, status, seconds)
         level = logging.DEBUG if route in (HEALTH, "/metrics") else logging.INFO
         log = logger if context.job is not None else jobless_logger

@@ -38,10 +38,12 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, name, overwr
 def test_a_link_and_permissions_outlast_the_replacement(tmp_path):
     real = tmp_path / ("n" * 251 + ".png")
     real.touch(mode=0o600)
+    owner = os.getuid() or 1234  # root writes to others' files
+    os.chown(real, owner, -1)
     (tmp_path / "link.png").symlink_to(real)
     RESULT.save(tmp_path / "link.png")
     assert (tmp_path / "link.png").is_symlink()
-    assert stat.S_IMODE(real.stat().st_mode) == 0o600
+    assert (stat.S_IMODE(real.stat().st_mode), real.stat().st_uid) == (0o600, owner)
     with Image.open(real) as saved:
         np.testing.assert_array_equal(saved, NOISE)
 

@@ -25,6 +25,7 @@ from tests.support import (
     assert_serves,
     descriptor_limit,
     eventually,
+    is_gone,
     oracle,
     picture,
     shared_memory_of,
@@ -74,7 +75,7 @@ def test_a_client_gets_half_of_the_bytes_and_the_next_half_of_the_rest(engine):
 
 def test_inputs_that_can_never_fit_are_refused_for_good_and_never_decoded(engine, monkeypatch):
     monkeypatch.setattr(PictureSource, "load", lambda source: pytest.fail("it was decoded"))
-    with pytest.raises(calotype.InvalidRequestError, match=r"inputs take 137\.3 MiB.*max_held_mb=8"):
+    with pytest.raises(calotype.InvalidRequestError, match=r"inputs take 137\.3 MiB.*max_held_mb=8.*at most half"):
         engine.generate(**EDIT, image=png(Image.new("1", (8000, 6000))))
 
 
@@ -135,9 +136,11 @@ def test_a_client_that_stops_reading_waits_alone_and_loses_nothing(engine, qwen,
         stats = engine.stats()
         assert stats["held_bytes"] <= 7 * MIB and stats["held_descriptors"] <= 70
         assert_matches(engine, qwen, **EDIT, image=picture(0))
-        with pytest.raises(calotype.CalotypeError, match="cannot sleep"):
-            engine.sleep()
+        engine.sleep()
         program.send_signal(signal.SIGCONT)
+        eventually(lambda: engine.stats()["held_bytes"] == 0)
+        assert engine.stats()["held_back"] == stats["held_back"]
+        engine.wake_up()
         assert int(program.communicate(timeout=PATIENCE)[0]) == count
 
 
@@ -187,3 +190,16 @@ def test_a_program_that_hosts_the_engine_has_the_same_budget(qwen):
             engine.add_request(request(number))
         with pytest.raises(calotype.QueueFullError, match="max_held_mb=4"):
             engine.add_request(request(2))
+
+
+@pytest.mark.full
+def test_a_client_that_sleeps_through_a_drain_is_told_that_the_engine_has_ended(qwen, capfd):
+    with steering.start(qwen, max_held_mb=8) as engine, frozen_client(engine, 12, height=256, width=256) as program:
+        pid = engine.stats()["engine_pid"]
+        os.kill(pid, signal.SIGTERM)
+        eventually(lambda: is_gone(pid), PATIENCE)
+        program.send_signal(signal.SIGCONT)
+        assert program.wait(PATIENCE) == 1
+    log = capfd.readouterr().err
+    assert f"client {program.pid} has not collected its results" in log
+    assert "EngineDeadError: the engine ended before this client read the result" in log

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import pytest
 
@@ -124,6 +125,22 @@ def test_a_worker_killed_in_its_sleep_comes_back_asleep_and_still_recording(engi
     assert_serves(engine, qwen)
     engine.profile(False)
     assert "aten::" in (steering.folder() / "across_rank0.json").read_text()
+
+
+@pytest.mark.parametrize("call", ["sleep", pytest.param("wake_up", marks=full)])
+def test_a_worker_that_dies_on_its_way_to_sleep_or_back_does_not_fail_the_call(engine, qwen, call):
+    if call == "wake_up":
+        engine.sleep()
+    (worker,) = engine.stats()["worker_pids"]
+    os.kill(worker, signal.SIGSTOP)
+    killer = threading.Timer(0.5, os.kill, (worker, signal.SIGKILL))
+    killer.start()
+    getattr(engine, call)()
+    killer.join()
+    assert engine.stats()["asleep"] == (call == "sleep")
+    assert engine.collective_rpc("has_pool") == [call == "wake_up"]
+    engine.wake_up()
+    assert_serves(engine, qwen)
 
 
 def test_sigterm_is_left_to_the_engine(engine, qwen):

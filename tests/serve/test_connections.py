@@ -63,6 +63,7 @@ def test_silence_is_ended_before_during_and_after_a_request(strict):
     assert last_words(silent) == last_words(in_headers) == b""
     head, _, body = last_words(in_body).partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 408") and json.loads(body)["error"]["code"] == "request_timeout"
+    strict.wait_for(f"POST {EDITS} gave 408")
     assert last_words(in_the_next).endswith(b'{"status":"ready"}')
 
 
@@ -159,17 +160,18 @@ def test_the_temporary_files_of_uploads_leave_descriptors_for_other_requests(ser
         assert 16 <= len(temporary_files(server)) <= 256 // 8
 
 
-def test_a_full_temporary_folder_is_the_servers_fault(strict):
+@pytest.mark.parametrize("side", [640, 512], ids=["in the temporary folder", "in shared memory"])
+def test_a_lack_of_room_for_an_upload_is_the_servers_fault(strict, side):
     pid = strict.process.pid
     before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (2**19, before[1]))
     try:
-        response = upload(strict, side=640)
+        response = upload(strict, side)
     finally:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
     assert (response.status_code, response.json()["error"]["code"]) == (503, "no_room")
     strict.wait_for(f"request {response.headers['x-request-id']}: cannot keep its body: .*File too large")
-    assert upload(strict, side=640).status_code == 200
+    assert upload(strict, side).status_code == 200
 
 
 def test_health_fails_while_the_engine_is_frozen(strict):
