@@ -71,6 +71,7 @@ class Connection:
         self._calls: dict[int, Future[Any]] = {}
         self._requests: dict[str, Progress] = {}
         self._poller = zmq.Poller()
+        self._engine_pid = 0
         self._exit_watch: int | None = None
         self._decode: messages.Decoder[ToClient] = messages.Decoder(ToClient)
         self._thread = threading.Thread(target=self._run, name="calotype-client", daemon=True)
@@ -195,6 +196,7 @@ class Connection:
 
     def _watch(self, pid: int) -> None:
         if self._exit_watch is None:
+            self._engine_pid = pid
             self._exit_watch = process.watch(pid)
             self._poller.register(self._exit_watch, zmq.POLLIN)
 
@@ -230,10 +232,10 @@ class Connection:
                 progress.add(output)
             except Exception as error:
                 self.abort(progress)
-                if self._exit_watch in dict(self._poller.poll(0)):
-                    progress.end(Failure("EngineDeadError", "the engine ended before this client read the result"))
-                else:
+                if process.is_alive(self._engine_pid):  # its memory goes before `_exit_watch` fires
                     progress.end(Failure("GenerationError", f"cannot read the result: {describe(error)}"))
+                else:
+                    progress.end(Failure("EngineDeadError", "the engine ended before this client read the result"))
             if progress.events.closed:
                 del self._requests[output.request_id]
 

@@ -27,11 +27,10 @@ sys.stdin.read()
 
 @pytest.fixture
 def start(qwen, private_tmp):
-    """Run a program with a client until `moment`, where its worker hangs, deaf to SIGTERM. Gives the pids."""
+    """Run a program with a client until `moment`, where its worker hangs. Gives the pids."""
     callers = []
 
     def start(moment):
-        steering.arm("load", "ignore SIGTERM")
         order = None
         if moment in HANG_AT:
             order = steering.arm(action="hang", **HANG_AT[moment])
