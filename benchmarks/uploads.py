@@ -13,7 +13,7 @@ import statistics
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
@@ -39,6 +39,32 @@ def memory_mib(server: psutil.Process) -> float:
     return (private + sum(shared.values())) / 2**20
 
 
+class Watch:
+    """Another caller, who sends a small request each second and notes the server's memory in between."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._server = psutil.Process(rig.server.pid)
+        self._answers: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        self._memory = [memory_mib(self._server)]
+
+    def ask(self, phase: str) -> None:
+        started = time.perf_counter()
+        status, _ = self._rig.ask("/v1/images/generations", _SMALL)
+        self._answers[phase].append((status, time.perf_counter() - started))
+        for _ in range(10):
+            self._memory.append(memory_mib(self._server))
+            time.sleep(0.1)
+
+    def report(self) -> None:
+        memory = self._memory
+        print(f"memory: {memory[0]:.0f} MiB idle, {max(memory):.0f} at the peak, {memory[-1]:.0f} at the end")
+        for phase, answers in self._answers.items():
+            statuses, seconds = zip(*answers, strict=True)
+            times = f"{statistics.median(seconds):.2f} s at the median and {max(seconds):.2f} s at worst"
+            print(f"small requests {phase}: {dict(Counter(statuses))} in {times}")
+
+
 def main() -> int:
     parser = parser_with(__doc__, uploads=1100)
     parser.add_argument("--model", default="demo", help="default: %(default)s")
@@ -50,32 +76,25 @@ def main() -> int:
 
     def upload() -> None:
         with contextlib.suppress(OSError):  # the server is ended while they wait
-            statuses[rig.upload(photo.getvalue(), prompt="a circle", num_inference_steps=1000)[0]] += 1
+            status, _ = rig.upload(photo.getvalue(), prompt="a circle", num_inference_steps=1000, n=4)
+            statuses[status] += 1
+
+    def queued() -> int:
+        stats = rig.client.stats()
+        return stats["running"] + stats["waiting"]
 
     with Rig(args.model, args.flags) as rig:
-        server = psutil.Process(rig.server.pid)
-        memory = [memory_mib(server)]
-        answers = []
+        watch = Watch(rig)
         for _ in range(args.uploads):
             threading.Thread(target=upload, daemon=True).start()
-        taken_in = 0
-        while taken_in < args.uploads:
-            started = time.perf_counter()
-            status, _ = rig.ask("/v1/images/generations", _SMALL)
-            answers.append((time.perf_counter() - started, status))
-            for _ in range(10):
-                memory.append(memory_mib(server))
-                time.sleep(0.1)
-            stats = rig.client.stats()
-            queued = stats["running"] + stats["waiting"]
-            taken_in = queued + statuses.total()
-    seconds = [duration for duration, _ in answers]
-    print(
-        f"{queued} uploads are queued and hold {stats['held_bytes'] / 2**20:.0f} MiB; the others got {dict(statuses)}"
-    )
-    print(f"memory: {memory[0]:.0f} MiB idle, {max(memory):.0f} at the peak, {memory[-1]:.0f} at the end")
-    print(f"small requests: {dict(Counter(status for _, status in answers))}", end=" ")
-    print(f"in {statistics.median(seconds):.2f} s at the median and {max(seconds):.2f} s at worst")
+        watch.ask("right behind the uploads")
+        while queued() + statuses.total() < args.uploads:
+            watch.ask("while they are decoded")
+        held = rig.client.stats()["held_bytes"] / 2**20
+        print(f"{queued()} uploads are queued and hold {held:.0f} MiB; the others got {dict(statuses)}")
+        for _ in range(30):
+            watch.ask("once they are queued")
+    watch.report()
     return 0
 
 

@@ -5,6 +5,7 @@ import mmap
 import os
 import uuid
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,17 +19,18 @@ class StaleHandleError(OSError):
     """The memory behind a handle has been released, or never was what the handle says."""
 
 
-def create(kind: HandleKind, dtype: str, shape: tuple[int, ...], content: np.ndarray | None = None) -> TensorHandle:
-    """Own new memory: sealed around the bytes of `content`, or writable, zero and untouched."""
+def create(
+    kind: HandleKind, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview] | None = None
+) -> TensorHandle:
+    """Own new memory: sealed around the bytes of `pieces`, or writable, zero and untouched."""
     descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     handle = _own(descriptor, uuid.uuid4().hex, kind, dtype, shape)
     os.ftruncate(descriptor, handle.nbytes)
     seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
-    if content is not None:
+    if pieces is not None:
         seals |= fcntl.F_SEAL_WRITE
-        remaining = content.data
-        while remaining:
-            remaining = remaining[os.write(descriptor, remaining) :]
+        with open(descriptor, "wb", closefd=False) as file:
+            file.writelines(pieces)
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
     return handle
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from calotype.ipc import memfd
 if TYPE_CHECKING:
     import torch
 
+_STRIP_PIXELS = 2**16
+
 
 def export(value: np.ndarray | Image.Image | torch.Tensor) -> TensorHandle:
     """A handle to a copy of `value`, which lives as long as the handle. Pictures are RGB or RGBA.
@@ -21,11 +24,12 @@ def export(value: np.ndarray | Image.Image | torch.Tensor) -> TensorHandle:
     A CUDA tensor stays on its GPU where CUDA IPC works, and goes through host memory elsewhere.
     """
     if isinstance(value, Image.Image):
-        pixels = np.asarray(value if value.mode in ("RGB", "RGBA") else value.convert("RGBA"))
-        return memfd.create("picture", "uint8", pixels.shape, _flat_bytes(pixels))
+        picture = value if value.mode in ("RGB", "RGBA") else value.convert("RGBA")
+        shape = (picture.height, picture.width, len(picture.getbands()))
+        return memfd.create("picture", "uint8", shape, _strips(picture))
     if isinstance(value, np.ndarray):
         native = value.astype(value.dtype.newbyteorder("="), order="C", copy=False)
-        return memfd.create("numpy", native.dtype.name, native.shape, _flat_bytes(native))
+        return memfd.create("numpy", native.dtype.name, native.shape, [_flat_bytes(native).data])
 
     import torch
 
@@ -35,7 +39,7 @@ def export(value: np.ndarray | Image.Image | torch.Tensor) -> TensorHandle:
     if tensor.is_cuda and tensor.numel() and cuda.works(tensor.device):
         return cuda.export(tensor.clone(memory_format=torch.contiguous_format))
     content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return memfd.create("torch", str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), content)
+    return memfd.create("torch", str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), [content.data])
 
 
 def read(handle: TensorHandle) -> Any:
@@ -76,6 +80,13 @@ def attach_tensor(handle: TensorHandle, *, writable: bool = False, device: torch
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
         flat = torch.frombuffer(memfd.attach(handle, writable=writable), dtype=getattr(torch, handle.dtype))
     return flat.view(handle.shape)
+
+
+def _strips(picture: Image.Image) -> Iterator[bytes]:
+    """Pillow holds the GIL while it packs pixels, so a large picture in one piece would stall every other thread."""
+    rows = max(1, _STRIP_PIXELS // max(1, picture.width))
+    for top in range(0, picture.height, rows):
+        yield picture.crop((0, top, picture.width, min(top + rows, picture.height))).tobytes()
 
 
 def _flat_bytes(array: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import msgspec
 import numpy as np
@@ -45,9 +46,21 @@ def test_round_trip(value):
     assert (type(copy), copy.shape, copy.tolist()) == (type(value), value.shape, value.tolist())
 
 
-def test_pictures_come_back_as_pictures():
-    for mode in ("RGB", "RGBA"):
-        assert ipc.read(ipc.export(picture(0, 5, 7, mode))) == picture(0, 5, 7, mode)
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize("size", [(5, 7), (300, 701), (70_000, 2)], ids=["one strip", "several", "a row each"])
+def test_pictures_come_back_as_pictures(size, mode):
+    assert ipc.read(ipc.export(picture(0, *size, mode))) == picture(0, *size, mode)
+
+
+def test_a_picture_is_exported_without_a_whole_copy():
+    large = picture(0, 2000, 2000)
+    tracemalloc.start()
+    try:
+        handle = ipc.export(large)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < handle.nbytes / 10
 
 
 def test_another_process_reads_an_array_without_torch():

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import threading
 
 from calotype.ipc.threads import ThreadsBySize
@@ -28,3 +29,13 @@ def test_small_work_passes_large_work_of_which_two_run_at_once_and_the_cancelled
 
     asyncio.run(main())
     assert len(begun) == 3
+
+
+def test_only_the_largest_work_yields_the_cores():
+    async def main():
+        threads = ThreadsBySize("test")
+        return [await threads.run(size, lambda: os.nice(0)) for size in (2**27, 2**25, 0)]
+
+    usual = os.nice(0)
+    assert asyncio.run(main()) == [min(usual + 5, 19), usual, usual]
+    assert os.nice(0) == usual
