@@ -34,7 +34,7 @@ gpu-check: $(GPU_INSTALLED)
 
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
 BENCH_PARTS := bench-qwen bench-qwen-40 bench-klein bench-compiled bench-traffic bench-poisson \
-	bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality
+	bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-uploads
 BENCH := $(BIN)/python -m calotype bench --device cpu
 .PHONY: bench gpu-bench $(BENCH_PARTS)
 
@@ -58,7 +58,7 @@ bench-klein: $(INSTALLED)
 bench-compiled: $(INSTALLED)
 	$(BENCH) bench:qwen-image-2.1 --workload single --repeats 9 --compile --peer compiled --output out/$@
 
-bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality: bench-%: $(INSTALLED)
+bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-uploads: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$*
 
 gpu-bench: $(GPU_INSTALLED)
