@@ -115,6 +115,8 @@ def main() -> int:
         soak = Soak(rig, args.kinds)
         for index in range(args.rounds):
             seeds = range(index * args.requests // args.rounds, (index + 1) * args.requests // args.rounds)
+            if index == args.kills:
+                soak.faults.decode_on_each_replica()
             soak.run_round(seeds, kills=index < args.kills)
             samples.append(soak.measure())
             complaints += soak.check_idle()

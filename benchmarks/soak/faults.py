@@ -28,6 +28,7 @@ from benchmarks.soak.callers import Case, Outcomes
 _TINY: dict[str, Any] = {"prompt": "a star", "seed": 1, "num_inference_steps": 1, "true_cfg_scale": 1.0}
 _TINY_ARRAY = _TINY | {"height": 32, "width": 32, "output_type": "np"}
 _UPLOAD = _TINY | {"output_resolution": 64}
+_LARGE_DECODE = _TINY | {"height": 256, "width": 256, "num_images_per_prompt": 8, "priority": 1}
 
 
 class Faults:
@@ -70,6 +71,14 @@ class Faults:
         self.kill_a_worker()
         self._client.wake_up()
 
+    def decode_on_each_replica(self) -> None:
+        """For an idle engine. A worker's first large decode starts a thread and grows its heap, which is no leak."""
+        with frozen(self._rig.workers()):
+            jobs = [self._client.submit(**_LARGE_DECODE | {"prompt": prompt}) for prompt in ("left", "right")]
+        for job in jobs:
+            job.result(PATIENCE)
+            self.outcomes["completed"] += 1
+
     def terminate_everything(self) -> None:
         """As systemd does. This ends the server."""
         workers = self._rig.workers()
@@ -92,7 +101,7 @@ class Faults:
             time.sleep(1.5)  # longer than it may borrow pages
 
     def abort_large_decodes(self) -> None:
-        job = self._client.submit(**_TINY, height=256, width=256, num_images_per_prompt=8, priority=1)
+        job = self._client.submit(**_LARGE_DECODE)
         next(iter(job))
         job.abort()
         try:

@@ -12,7 +12,7 @@ import pytest
 
 import calotype
 from calotype.engine.downloads import Downloads
-from tests.support import PATIENCE, SMALL, assert_close, assert_matches, eventually, is_gone, picture, steering
+from tests.support import PATIENCE, SMALL, assert_close, assert_matches, eventually, picture, steering
 from tests.support.loras import lora_oracle, make_lora
 
 
@@ -70,8 +70,12 @@ def engine(qwen, hub_server):
 
 
 def downloaders(pid=None):
-    children = (child for child in psutil.Process(pid).children() if not is_gone(child.pid))
-    return [child.pid for child in children if "calotype.download_main" in child.cmdline()]
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has just ended
+            if "calotype.download_main" in child.cmdline():
+                found.append(child.pid)
+    return found
 
 
 def partial_files(hub):

@@ -147,7 +147,10 @@ def test_four_engines_started_at_once_do_not_collide(model):
 
 @contextlib.contextmanager
 def busy_holder(client, seed):
-    """Gives an edit and the replica that holds its prefix. Another job occupies that replica until the block ends."""
+    """Gives an edit and the replica that holds its prefix. Another job occupies that replica until the block ends.
+
+    Each test needs a seed of its own, or the other replica may hold the prefix too.
+    """
     call = EDIT | {"prompt": f"edit {seed}", "image": [picture(seed), picture(seed + 1)], "output_type": "np"}
     steering.clear_log()
     client.generate(**call)
@@ -281,7 +284,7 @@ class TestReplicas:
 
     def test_a_hung_receiver_loses_its_loan_and_uses_no_page_that_it_reads_late(self, client, model):
         before = client.stats()
-        with busy_holder(client, 60) as (call, holder):
+        with busy_holder(client, 80) as (call, holder):
             receiver = before["worker_pids"][1 - holder]
             pages = client.stats()["kv_pages_in_use"]
             os.kill(receiver, signal.SIGSTOP)
@@ -299,7 +302,7 @@ class TestReplicas:
     @pytest.mark.full
     def test_a_new_replica_hears_nothing_of_its_predecessors_loads(self, client, model):
         before = client.stats()
-        with busy_holder(client, 70) as (call, holder), steering.hold("step", prompt="urgent") as gate:
+        with busy_holder(client, 90) as (call, holder), steering.hold("step", prompt="urgent") as gate:
             copied = client.submit(**call | {"num_inference_steps": 1000})
             next(iter(copied))
             urgent = client.submit("urgent", priority=9, **LONG)
