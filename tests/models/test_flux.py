@@ -454,14 +454,10 @@ LAYOUTS = {
 }
 
 
+@full
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [
-        pytest.param(family, layout, marks=() if (family, layout) == (DEV, "tensor 2") else full)
-        for family in FAMILIES
-        for layout in LAYOUTS
-        if family == DEV or "x" not in layout
-    ],
+    [(family, layout) for family in FAMILIES for layout in LAYOUTS if family == DEV or "x" not in layout],
 )
 def test_every_task_under_each_layout(family, layout, tmp_path):
     with calotype.Client(checkpoint(family), device="cpu", step_timeout=60, **LAYOUTS[layout]) as client:

@@ -54,7 +54,7 @@ def test_unusual_prompts(client, qwen, prompt):
 @pytest.mark.parametrize(
     ("backend", "shape"),
     [
-        pytest.param(backend, shape, marks=[] if (backend, index) in (("cudnn", 0), ("torch", 2)) else pytest.mark.full)
+        pytest.param(backend, shape, marks=[] if (backend, index) == ("torch", 2) else pytest.mark.full)
         for backend in ("torch", "triton", "cudnn")
         for index, shape in enumerate(SHAPES)
     ],

@@ -15,7 +15,7 @@ VIDEO = {"max_sequence_length": 70, "negative_prompt": "blurry"}
 @pytest.mark.parametrize(
     ("family", "arguments"),
     [
-        pytest.param("flux2-klein", EDIT, id="klein"),
+        pytest.param("flux2-klein", EDIT, id="klein", marks=full),
         pytest.param("flux2-klein-kv", EDIT, id="klein-kv", marks=full),
         pytest.param("wan", VIDEO, id="wan"),
         pytest.param("wan2.2", VIDEO | {"num_inference_steps": 6}, id="wan2.2", marks=full),
