@@ -37,15 +37,18 @@ def test_a_dropped_connection_aborts_its_work(server, route, stream):
 
 
 def test_connections_dropped_before_their_work_starts_leave_nothing(server):
-    start = len(server.log)
+    def dropped():
+        """From the metrics, because the log leaves lines out once other tests have caused many."""
+        return sum(server.metric("http_responses_total", route=route, status="499") or 0 for route in routes)
+
+    routes = (GENERATIONS, EDITS)
+    start, before = len(server.log), dropped()
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"POST {GENERATIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{{".encode())
     for index in range(60):  # a moment of less than a millisecond must not be missed
-        with server.send(
-            (GENERATIONS, EDITS)[index % 2], prompt="a", num_inference_steps=ENDLESS, stream=index % 3 == 0
-        ):
+        with server.send(routes[index % 2], prompt="a", num_inference_steps=ENDLESS, stream=index % 3 == 0):
             time.sleep(index / 5000)
-    eventually(lambda: server.log[start:].count("gave 499") == 61, PATIENCE)
+    eventually(lambda: dropped() == before + 61, PATIENCE)
     assert server.openai.images.generate(prompt="a").data
     assert_nothing_held(server)
     assert "Traceback" not in server.log[start:]
