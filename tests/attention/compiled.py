@@ -90,21 +90,19 @@ def launch_attention(architecture, dtype, head_size, page=64, lengths=((100, 300
     return kernels
 
 
-def architectures():
-    """The common case, bfloat16 heads of 128, for each data-centre GPU."""
-    for architecture, instruction in MATRIX_INSTRUCTION.items():
-        # Lengths and table widths of 1, a multiple of 16 and neither: Triton would specialise on each.
-        kernels = launch_attention(architecture, "bfloat16", 128, lengths=((1, 1), (1024, 256), (150, 301)))
-        assert [kernel.name for kernel in kernels] == ["store_kv", "paged_attention"] * 3
-        assert len({kernel.hash for kernel in kernels}) == 2, "a new length compiled a new kernel"
-        attention = kernels[-1]
-        assert instruction in attention.asm["ptx"] and "cp.async" in attention.asm["ptx"]
-        assert inspect(attention).shared_bytes <= 1024 * SHARED_MEMORY_KIB[architecture]
-        if architecture == 90:
-            assert inspect(attention).spilled_bytes == 0
-            buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", attention.asm["ttgir"])
-            assert buffers == ["3"] * 4, "K and V should have three buffers each, in the paged loop as in the fresh"
-    assert "tf32" not in launch_attention(90, "float32", 64)[-1].asm["ptx"]
+def common_case(architecture):
+    """bfloat16 heads of 128, on a data-centre GPU."""
+    # Lengths and table widths of 1, a multiple of 16 and neither: Triton would specialise on each.
+    kernels = launch_attention(architecture, "bfloat16", 128, lengths=((1, 1), (1024, 256), (150, 301)))
+    assert [kernel.name for kernel in kernels] == ["store_kv", "paged_attention"] * 3
+    assert len({kernel.hash for kernel in kernels}) == 2, "a new length compiled a new kernel"
+    attention = kernels[-1]
+    assert MATRIX_INSTRUCTION[architecture] in attention.asm["ptx"] and "cp.async" in attention.asm["ptx"]
+    assert inspect(attention).shared_bytes <= 1024 * SHARED_MEMORY_KIB[architecture]
+    if architecture == 90:
+        assert inspect(attention).spilled_bytes == 0
+        buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", attention.asm["ttgir"])
+        assert buffers == ["3"] * 4, "K and V should have three buffers each, in the paged loop as in the fresh"
 
 
 def other_forms(architecture):
@@ -158,7 +156,8 @@ def every_tile(architecture):
 
 def sample():
     refusals()
-    architectures()
+    common_case(90)
+    assert "tf32" not in launch_attention(90, "float32", 64)[-1].asm["ptx"]
     other_forms(90)
     chains()
 

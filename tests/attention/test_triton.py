@@ -24,15 +24,22 @@ def full(*values):
 @pytest.mark.parametrize(
     "check",
     [
-        *("attention 0 14", "sdpa_then_pages 0 12", "tma 0 4", "chains 0 21", "edge_cases"),
-        *map(full, ("attention 14 84", "sdpa_then_pages 12 84", "tma 4 40", "chains 21 84")),
+        *("attention 0 7", "sdpa_then_pages 0 7", "tma 0 4", "chains 0 21", "edge_cases"),
+        *map(full, ("attention 7 84", "sdpa_then_pages 7 84", "tma 4 40", "chains 21 84")),
     ],
 )
 def test_interpreted(check):
     run("-m", "tests.attention.interpreted", *check.split(), TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("check", ["sample", *(full(f"every_tile {sm}") for sm in (80, 86, 89, 90, 100, 120))])
+@pytest.mark.parametrize(
+    "check",
+    [
+        "sample",
+        *(full(f"common_case {sm}") for sm in (80, 100)),
+        *(full(f"every_tile {sm}") for sm in (80, 86, 89, 90, 100, 120)),
+    ],
+)
 def test_compiled(check, tmp_path):
     run("-m", "tests.attention.compiled", *check.split(), TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 

@@ -177,11 +177,12 @@ def test_bad_requests_are_refused(client, arguments, message):
     ("family", "options"),
     [
         ("wan", {}),
-        ("wan2.2", {"attention_backend": "triton"}),
+        ("wan2.2", {}),
+        pytest.param("wan2.2", {"attention_backend": "triton"}, marks=pytest.mark.full),
         pytest.param("wan", {"attention_backend": "triton"}, marks=pytest.mark.full),
         pytest.param("wan2.2", {"step_execution": False, "request_batch_max_wait_ms": 50}, marks=pytest.mark.full),
     ],
-    ids=["2.1", "2.2-triton", "2.1-triton", "2.2-request-mode"],
+    ids=["2.1", "2.2", "2.2-triton", "2.1-triton", "2.2-request-mode"],
 )
 def test_alone_and_in_a_mixed_batch(family, options):
     model = checkpoint(family)

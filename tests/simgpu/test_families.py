@@ -32,9 +32,8 @@ def test_a_native_family(family, arguments, tmp_path_factory):
         assert_all_match(client, model, [brief | {"seed": 1}, brief | {"seed": 2, "prompt": "rain", "width": 32}])
 
 
-@pytest.mark.parametrize(
-    "family", [flux.DEV, pytest.param(flux.KONTEXT, marks=full), pytest.param(flux.FILL, marks=full)]
-)
+@full
+@pytest.mark.parametrize("family", [flux.DEV, flux.KONTEXT, flux.FILL])
 def test_every_task_of_flux1(family, tmp_path):
     with start(checkpoint(family), attention_backend="cudnn") as client:
         for call in flux.mix(family)[:-1]:
