@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,10 @@ class DiffusionConfig:
     max_held_mb: int = 16_384
     download_timeout: float = 1800.0
 
+    variant: str | None = None
+    components: dict[str, str] | None = None
+    merged_lora: Any = None
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field.name, str(field.type), getattr(self, field.name)))
@@ -138,6 +142,10 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InvalidRequestEr
 def _checked(name: str, annotation: str, value: Any) -> Any:
     """`value` as the plain type that `annotation` names."""
     kind = annotation.removesuffix(" | None")
+    if name == "merged_lora":  # the engine checks it, as it does a request's `lora`
+        return _with_plain_paths(value)
+    if name == "components" and value is not None:
+        return _checked_components(value)
     if kind == "Any" or (value is None and kind != annotation):
         return value
     if isinstance(value, os.PathLike):
@@ -162,3 +170,23 @@ def _checked(name: str, annotation: str, value: Any) -> Any:
         noun = "integer" if kind == "int" else "number"
         raise InvalidRequestError(f"{name} must be a {sign} {noun}, not {value!r}")
     return int(value) if kind == "int" else float(value)
+
+
+def _checked_components(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(f"components must be a dict such as {{'vae': path}}, not {value!r}")
+    return {str(name): _checked(f"components[{name!r}]", "str", source) for name, source in value.items()}
+
+
+def _with_plain_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_plain_paths(item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _with_plain_paths(item) for name, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if is_number(value):
+        return float(value)
+    if not isinstance(value, str | None):
+        raise InvalidRequestError(f"merged_lora takes paths, scales and targets, not {value!r}")
+    return value

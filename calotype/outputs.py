@@ -43,6 +43,7 @@ class DiffusionOutput:
     stage_durations: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
     out_of_memory: bool = False
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def from_error(cls, error: BaseException) -> DiffusionOutput:
@@ -70,6 +71,7 @@ class RequestOutput:
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
+    warnings: list[str] = field(default_factory=list)
 
 
 def handles_of(output: DiffusionOutput | RequestOutput | None) -> list[TensorHandle]:

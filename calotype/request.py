@@ -80,11 +80,18 @@ _ARGUMENT_FIELDS = tuple(_FIELDS[: _FIELDS.index("extra_args")])
 
 @dataclass(frozen=True)
 class LoRAFile:
-    """One LoRA. `fingerprint` changes whenever the file does."""
+    """One LoRA. `fingerprint` changes whenever the file does. `target` is the expert that the caller named."""
 
     path: str
     fingerprint: str
     scale: float = 1.0
+    target: str | None = None
+
+    def as_entry(self) -> Any:
+        """As the argument `lora` takes it."""
+        if self.target is None:
+            return [self.path, self.scale]
+        return {"path": self.path, "scale": self.scale, "target": self.target}
 
 
 @dataclass(frozen=True)
@@ -133,6 +140,7 @@ class DiffusionRequest:
     diffusion_kv_requests: tuple[DiffusionKVRequest, ...] = ()
     kv_sender_info: dict[str, Any] | None = None
     client_id: int | None = None  # whose budget it counts against; None is the program that hosts the engine
+    warnings: tuple[str, ...] = ()
 
     @property
     def total_steps(self) -> int:

@@ -29,6 +29,10 @@ BUILT_MODELS = [f"{kind}:{family}" for kind in ("bench", "random") for family in
 @contextlib.contextmanager
 def open_model(model: str, options: dict[str, Any]) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
     """The checkpoint, and `options` as an engine needs them to load its folder. One that is built is temporary."""
+    if options.get("components") or options.get("merged_lora") or options.get("variant"):
+        raise InvalidRequestError(
+            "the peers open only plain checkpoints, so leave out variant, components and merged_lora"
+        )
     kind, _, family = model.partition(":")
     if kind not in ("bench", "random") or not family:
         yield Checkpoint.find(model, options.get("revision")), options | {"revision": None}

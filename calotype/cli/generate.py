@@ -12,7 +12,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import calotype
-from calotype.cli.options import add_engine_options, engine_options, phase_printer, positive_integer
+from calotype.cli.options import (
+    LORA_FORM,
+    add_engine_options,
+    engine_options,
+    lora_entry,
+    phase_printer,
+    positive_integer,
+)
 from calotype.config import DiffusionConfig
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError
 from calotype.logs import one_line
@@ -33,6 +40,8 @@ _REQUEST_FLAGS: dict[str, tuple[tuple[str, ...], Callable[[str], Any], str]] = {
     "guidance_scale": (("--guidance-scale",), float, "the guidance of most models"),
     "true_cfg_scale": (("--true-cfg-scale",), float, "the guidance of Qwen-Image"),
     "output_resolution": (("--output-resolution",), int, "Qwen-Image's default side, and that of its references"),
+    "scheduler": (("--scheduler",), str, "a scheduler class of diffusers, in place of the checkpoint's"),
+    "flow_shift": (("--flow-shift",), float, "the shift of a flow model's schedule"),
     "quality": (("--quality",), str, "'exact' (the default) or 'fast'"),
 }
 
@@ -49,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request.add_argument("--image", action="append", metavar="FILE", help="a picture to edit; may be repeated")
     for name, (flags, kind, summary) in _REQUEST_FLAGS.items():
         request.add_argument(*flags, dest=name, type=kind, metavar="TEXT" if kind is str else "N", help=summary)
-    request.add_argument("--lora", action="append", type=_lora, metavar="PATH[:SCALE]", help="may be repeated")
+    request.add_argument("--lora", action="append", type=lora_entry, metavar=LORA_FORM, help="may be repeated")
     request.add_argument("--vae-tiling", action="store_const", const=True, help="decode in tiles, to save memory")
     request.add_argument(
         "--set",
@@ -132,11 +141,6 @@ async def _follow(job: calotype.AsyncJob, bar: tqdm[Any], jobs: int) -> calotype
 
 def _has_any(prompt: str, words: tuple[str, ...]) -> bool:
     return not set(re.findall(r"\w+", prompt.lower())).isdisjoint(words)
-
-
-def _lora(text: str) -> tuple[str, float]:
-    match = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
-    return (match[1], float(match[2])) if match else (text, 1.0)
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -4,14 +4,18 @@ import argparse
 import contextlib
 import dataclasses
 import math
+import re
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from calotype.config import CHOICES, DiffusionConfig
+from calotype.errors import InvalidRequestError
 
 _TYPES = {"int": int, "float": float}
+_REPEATED = ("components", "merged_lora")
+LORA_FORM = "PATH[:SCALE][:TARGET]"
 
 
 def add_engine_options(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +23,8 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, a checkpoint's folder, or 'demo'")
     group = parser.add_argument_group("engine options", "The options of calotype.Client; docs/api.md explains them.")
     for field in dataclasses.fields(DiffusionConfig)[1:]:
+        if field.name in _REPEATED:
+            continue
         flag = flag_of(field.name)
         kind = str(field.type).removesuffix(" | None")
         common: dict[str, Any] = {"default": argparse.SUPPRESS}
@@ -30,6 +36,22 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, choices=CHOICES[field.name], **common)
         else:
             group.add_argument(flag, type=_TYPES.get(kind, str), metavar="N" if kind in _TYPES else "TEXT", **common)
+    repeated: dict[str, Any] = {"action": "append", "default": argparse.SUPPRESS, "help": "may be repeated"}
+    group.add_argument("--component", dest="components", type=_component, metavar="NAME=PATH", **repeated)
+    group.add_argument("--merged-lora", type=lora_entry, metavar=LORA_FORM, **repeated)
+
+
+def lora_entry(text: str) -> dict[str, Any]:
+    match = re.fullmatch(r"(?s)(.*?)(?::(-?\d*\.?\d+))?(?::(transformer(?:_2)?))?", text)
+    assert match is not None
+    return {"path": match[1], "scale": float(match[2] or 1), "target": match[3]}
+
+
+def _component(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not name or not source:
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH, not {text!r}")
+    return name, source
 
 
 def flag_of(name: str) -> str:
@@ -39,7 +61,12 @@ def flag_of(name: str) -> str:
 def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
     """The options that were given, without `model`."""
     names = {field.name for field in dataclasses.fields(DiffusionConfig)} - {"model"}
-    return {name: value for name, value in vars(parsed).items() if name in names}
+    options = {name: value for name, value in vars(parsed).items() if name in names}
+    if pairs := options.get("components"):
+        options["components"] = dict(pairs)
+        if len(options["components"]) < len(pairs):
+            raise InvalidRequestError("--component names a component twice")
+    return options
 
 
 def phase_printer() -> Callable[[str], None]:

@@ -68,7 +68,7 @@ def run(parsed: argparse.Namespace) -> int:
     check_socket_path(Path(options["socket_path"]).absolute())  # before it is printed as this server's
 
     async def serve() -> int:
-        service = Service(parsed.model, options)
+        service = Service(parsed.model, options, http_options.loras.values() if http_options else ())
         print(f"Python: calotype.Client.connect({service.client.address!r})", flush=True)
         if front_end is not None:
             print(f"HTTP: {front_end.url}/v1", flush=True)
@@ -95,6 +95,9 @@ def _http_options(parsed: argparse.Namespace) -> HttpOptions | None:
 
 
 def _loras(entries: list[str]) -> dict[str, str]:
+    from calotype.inputs.lora_files import resolve_loras
+    from calotype.inputs.weight_files import check_header
+
     loras = {}
     for entry in entries:
         name, _, location = entry.partition("=")
@@ -103,6 +106,8 @@ def _loras(entries: list[str]) -> dict[str, str]:
         path = loras[name] = os.path.abspath(os.path.expanduser(location))
         if not os.path.exists(path):
             raise InvalidRequestError(f"--lora {name}: {path} does not exist")
+        (lora,) = resolve_loras(path, 1)
+        check_header(Path(lora.path))  # now, rather than after the minutes that the model takes to load
     return loras
 
 

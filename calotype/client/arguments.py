@@ -163,6 +163,8 @@ def _absolute_paths(value: Any) -> Any:
     """The engine may have another working directory."""
     if isinstance(value, list | tuple):
         return [_absolute_paths(item) for item in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": _absolute_paths(value["path"])}
     if isinstance(value, str | os.PathLike) and os.path.exists(value):
         return os.path.abspath(value)
     return value

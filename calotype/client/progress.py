@@ -83,6 +83,7 @@ class Progress:
             timings=last.metrics,
             settings=last.settings,
             peak_memory_mb=last.peak_memory_mb,
+            warnings=last.warnings,
             **fields,
         )
 

@@ -18,7 +18,7 @@ class Result:
     """One of `images`, `frames` and `audios` is set, shaped as diffusers shapes it for the `output_type`.
 
     `seeds[i]` makes output i again. `timings` is seconds by stage. `settings` is every argument, defaults included.
-    `rate` is frames or samples per second.
+    `rate` is frames or samples per second. `warnings` says what of the request had no effect, such as a LoRA's layers.
     """
 
     images: Any = field(default=None, repr=False)
@@ -30,6 +30,7 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)
     rate: float | None = None
     peak_memory_mb: float = 0.0
+    warnings: list[str] = field(default_factory=list)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = True) -> list[Path]:
         """Write pictures in the format of the suffix, video as .mp4 and audio as .wav. Returns the files.

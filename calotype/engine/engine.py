@@ -26,6 +26,7 @@ from calotype.engine.rpc import RpcFuture
 from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, rebuild_error
 from calotype.handle import TensorHandle
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.lora_files import find_merged_loras, resolve_loras
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
 from calotype.logs import get_logger
@@ -58,7 +59,10 @@ class DiffusionEngine:
         self.od_config = od_config
         self.dp_concurrent = od_config.data_parallel_size > 1
         startup_logger.info("finding the checkpoint")
-        checkpoint = Checkpoint.find(od_config.model, od_config.revision)
+        self._merged_loras = find_merged_loras(od_config)  # first, because they are the quicker to find wrong
+        checkpoint = Checkpoint.find(
+            od_config.model, od_config.revision, components=od_config.components, variant=od_config.variant
+        )
         self.planner = choose_planner(checkpoint, od_config)(checkpoint, od_config)
         self.execution_mode = self._resolve_execution_mode(od_config)
         startup.check_layout(od_config, self.planner)
@@ -105,9 +109,15 @@ class DiffusionEngine:
         return DiffusionExecutionMode.STEP_BATCH
 
     def _start_core(self, scheduler: BaseScheduler | None) -> EngineCore:
-        """The core, its schedulers and the workers get a config in which the execution mode is settled."""
+        """The core, its schedulers and the workers get a config with a settled mode, and only local paths."""
         steps = self.execution_mode is DiffusionExecutionMode.STEP_BATCH
-        config = dataclasses.replace(self.od_config, step_execution=steps, engine_backend="default")
+        config = dataclasses.replace(
+            self.od_config,
+            step_execution=steps,
+            engine_backend="default",
+            components={name: str(path) for name, path in self.planner.checkpoint.components.items()},
+            merged_lora=[lora.as_entry() for lora in self._merged_loras] or None,
+        )
         if not steps and not self.planner.batches_requests:
             config = dataclasses.replace(config, max_num_seqs=1)
         if scheduler is None:
@@ -275,6 +285,13 @@ class DiffusionEngine:
             logger.info("wrote %s", ", ".join(filter(None, paths)))
         except RuntimeError as error:
             logger.warning("could not stop the profile: %s", str(error).splitlines()[0])
+
+    def _check_lora(self, path: str) -> None:
+        """Raise what a request with this LoRA would raise."""
+        (lora,) = resolve_loras(self.planner.all_parameters()["lora"].check("lora", path), 1)
+        for refusal in self._core.collective_rpc(Rpc(0, "_why_not_lora", [lora.path])).result():
+            if refusal is not None:
+                raise InvalidRequestError(refusal)
 
     def latents(self, request_id: str) -> TensorHandle | None:
         """A copy of a running request's current latents, if it has any."""

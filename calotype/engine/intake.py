@@ -49,7 +49,7 @@ class Intake:
 
     @contextlib.contextmanager
     def _fetching(self, request: DiffusionRequest) -> Iterator[dict[str, Future[str]]]:
-        names = {name for name, _ in self._lora_entries(request) if lora_files.is_on_hub(name)}
+        names = {entry.path for entry in self._lora_entries(request) if lora_files.is_on_hub(entry.path)}
         downloads = {name: self._downloads.fetch(name, request.client_id) for name in names}
         try:
             yield downloads
@@ -57,7 +57,7 @@ class Intake:
             for future in downloads.values():
                 future.cancel()
 
-    def _lora_entries(self, request: DiffusionRequest) -> list[tuple[str, float]]:
+    def _lora_entries(self, request: DiffusionRequest) -> list[lora_files.LoRAEntry]:
         value = request.sampling_params.lora
         if value is None:
             return []
@@ -67,7 +67,7 @@ class Intake:
     def _with_paths(self, request: DiffusionRequest, paths: dict[str, str]) -> DiffusionRequest:
         if not paths:
             return request
-        lora = [(paths.get(name, name), scale) for name, scale in self._lora_entries(request)]
+        lora = [entry._asdict() | {"path": paths.get(entry.path, entry.path)} for entry in self._lora_entries(request)]
         return dataclasses.replace(request, sampling_params=dataclasses.replace(request.sampling_params, lora=lora))
 
     # Inputs.

@@ -103,7 +103,8 @@ class RequestTracker:
         output.seeds = self.request.sampling_params.seeds
         output.settings = self.request.sampling_params.arguments()
         if self.request.loras:
-            output.settings["lora"] = [[lora.path, lora.scale] for lora in self.request.loras]
+            output.settings["lora"] = [lora.as_entry() for lora in self.request.loras]
+        output.warnings = [*self.request.warnings, *output.warnings]
         output.stage_durations |= {
             "preprocess": self._preprocess_seconds,
             "queue": started_at - self.accepted_at,

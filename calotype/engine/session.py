@@ -211,6 +211,7 @@ class ClientSession:
             "start_profile": lambda: engine.profile(True, call.argument),
             "stop_profile": lambda: engine.profile(False),
             "latents": latents,
+            "check_lora": lambda: engine._check_lora(call.argument or ""),
         }
         if call.action not in actions:
             raise InvalidRequestError(f"only the client that started the engine may {call.action} it")

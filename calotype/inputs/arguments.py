@@ -1,5 +1,6 @@
 """Declaring and checking the arguments of a call."""
 
+import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,6 +101,12 @@ def size(multiple: int, offset: int = 0) -> Check:
         raise InvalidRequestError(f"{name} must be {form}, not {value}; the nearest valid {nearest}")
 
     return check
+
+
+def scheduler_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Z][A-Za-z0-9]{0,80}", value):
+        raise refuse(name, value, "the name of a class of diffusers, such as 'UniPCMultistepScheduler'")
+    return value
 
 
 def dictionary(name: str, value: Any) -> dict[str, Any]:

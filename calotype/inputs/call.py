@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,10 +42,11 @@ class Call:
     loras: tuple[LoRAFile, ...]
     config: DiffusionConfig
     read: ReadArray
+    warnings: list[str] = field(default_factory=list)
 
     @property
-    def salt(self) -> tuple[tuple[str, float], ...]:
-        return tuple((lora.fingerprint, lora.scale) for lora in self.loras)
+    def salt(self) -> tuple[tuple[str, float, str | None], ...]:
+        return tuple((lora.fingerprint, lora.scale, lora.target) for lora in self.loras)
 
     def has(self, name: str) -> bool:
         """Whether the caller passed this argument, of whatever kind."""
@@ -124,7 +125,9 @@ class Call:
             raise InvalidRequestError(f"num_frames is {frames} and max_frames is {self.config.max_frames}")
 
     def warn(self, message: str) -> None:
+        """Tell the log, and the caller through `Result.warnings`."""
         logger.warning("request %s: %s", self.request.request_id, message)
+        self.warnings.append(message)
 
     def _picture(self, name: str, handle: TensorHandle) -> InputPicture:
         if handle.kind != "picture" or handle.dtype != "uint8" or handle.shape[2:] not in ((3,), (4,)):

@@ -2,57 +2,139 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import re
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-from safetensors import SafetensorError, safe_open
 
-from calotype.errors import CalotypeError, GenerationError, InvalidRequestError, is_shortage
+from calotype.config import unknown_name
+from calotype.errors import InvalidRequestError
+from calotype.inputs.components import find_component
+from calotype.inputs.hub import HUB_ID, Repository
+from calotype.inputs.modular import MODULAR_INDEX_FILE, plain_index, sources_in
+from calotype.inputs.weight_files import (
+    SUFFIX,
+    Entry,
+    choose_entry,
+    entries_by_variant,
+    read_json,
+    refuse_other_formats,
+)
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
+INDEX_FILE = "model_index.json"
 DEFAULTS_FILE = "generation_defaults.json"
 DEFAULTS_VERSION = 1
-FLOAT_DTYPES = frozenset({"F64", "F32", "F16", "BF16"})
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+_SINGLE_FILE_ADVICE = (
+    "to use a single file, give the diffusers checkpoint that it was made from as the model, and the file as "
+    "components={'transformer': FILE}"
+)
 
 T = TypeVar("T")
 
 
 class Checkpoint:
-    """A folder in diffusers' format. `components` maps the name of a component to a folder that replaces its own."""
+    """A folder in diffusers' format. `components` maps the name of a component to a folder or file that replaces it.
 
-    def __init__(self, path: str | Path, components: Mapping[str, Path] | None = None) -> None:
+    A single file replaces only the weights: its config is still the checkpoint's.
+    """
+
+    def __init__(
+        self, path: str | Path, components: Mapping[str, str | Path] | None = None, variant: str | None = None
+    ) -> None:
         self.path = Path(path)
-        self._components = components or {}
-        self.index = self.read_json("model_index.json")
+        self.components = {name: Path(source) for name, source in (components or {}).items()}
+        self.variant = variant
+        self.is_modular = (self.path / MODULAR_INDEX_FILE).exists() and not (self.path / INDEX_FILE).exists()
+        self._index_file = MODULAR_INDEX_FILE if self.is_modular else INDEX_FILE
+        self.index = self.read_json(self._index_file)
         if not isinstance(self.index.get("_class_name"), str | list):
-            raise InvalidRequestError(f"{self.path / 'model_index.json'} names no pipeline in '_class_name'")
+            raise InvalidRequestError(f"{self.path / self._index_file} names no pipeline in '_class_name'")
+        if self.is_modular:
+            self.index = plain_index(self.index)
         self.pipeline = str(self.index["_class_name"])
+        self._check_names(self.components)
+        self.other_classes = self._other_classes()
+        """By component, the classes of replacements that are not those of the index."""
+        self.index |= {name: ["diffusers", class_name] for name, class_name in self.other_classes.items()}
 
     @classmethod
-    def find(cls, model: str, revision: str | None = None, *, index_only: bool = False) -> Checkpoint:
-        """Open "demo", a folder, or a hub id, which is downloaded if need be."""
-        folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
-        if folder.is_dir():
-            if revision is not None:
-                raise InvalidRequestError(f"revision applies to hub ids, and {model} is a folder")
-            return cls(folder.resolve())
-        if folder.exists() or not HUB_ID.fullmatch(model):
-            raise InvalidRequestError(
-                f"{model} is not a folder; give the folder that holds model_index.json, "
-                "a hub id such as 'Qwen/Qwen-Image-2.1', or 'demo'"
-            )
-        return cls(_download(model, revision, index_only))
+    def find(
+        cls,
+        model: str,
+        revision: str | None = None,
+        *,
+        index_only: bool = False,
+        components: Mapping[str, str] | None = None,
+        variant: str | None = None,
+    ) -> Checkpoint:
+        """Open "demo", a folder, or a hub id, and find the `components` that replace its own.
+
+        Whatever is on the hub is downloaded, but no weights that are replaced.
+        """
+        repository = _repository(model, revision)
+        if repository is None:
+            own = cls((DEMO_FOLDER if model == "demo" else Path(model).expanduser()).resolve())
+        else:
+            only_modular = MODULAR_INDEX_FILE in repository.files and INDEX_FILE not in repository.files
+            if not only_modular and INDEX_FILE not in repository.files:
+                raise InvalidRequestError(f"{model} has no {INDEX_FILE}; {_SINGLE_FILE_ADVICE}")
+            own = cls(repository.fetch_file(MODULAR_INDEX_FILE if only_modular else INDEX_FILE).parent)
+        if index_only:
+            return own
+        own._check_names(components or {})
+        found = {name: find_component(name, source, variant) for name, source in (components or {}).items()}
+        if repository is not None:
+            own._download(repository, found, variant)
+        if own.is_modular:
+            for name, source in sources_in(own.read_json(MODULAR_INDEX_FILE)).items():
+                if name not in found and not (own.path / name).is_dir():
+                    found[name] = find_component(name, source.place, variant or source.variant, source.revision)
+        checkpoint = cls(own.path, found, variant)
+        checkpoint._check_variant()
+        return checkpoint
+
+    def _download(self, repository: Repository, replaced: Mapping[str, Path], variant: str | None) -> None:
+        files = [name for name in repository.files if name.endswith(".py") or name == DEFAULTS_FILE]
+        for name in self.component_names():
+            if name not in replaced:
+                files += repository.small_files(name) + repository.weight_files(name, variant)
+            elif replaced[name].is_file():
+                files += repository.small_files(name)
+        repository.fetch(files)
+
+    def _check_names(self, components: Collection[str]) -> None:
+        for name in components:
+            if not self.has(name):
+                raise unknown_name("component", name, self.component_names())
+
+    def _check_variant(self) -> None:
+        offered = {variant for name in self.component_names() for variant in entries_by_variant(self._names_in(name))}
+        if self.variant is not None and self.variant not in offered:
+            raise InvalidRequestError(f"no component of {self.path} has weights of the variant {self.variant!r}")
+
+    def _other_classes(self) -> dict[str, str]:
+        classes = {}
+        for name in self.components:
+            if self.locate(_config_file(name)).is_file():
+                class_name = self.config(name).get("_class_name")
+                if isinstance(class_name, str) and class_name != self.index[name][1]:
+                    classes[name] = class_name
+        return classes
 
     def locate(self, name: str) -> Path:
-        """Where a component such as "vae", or a file such as "vae/config.json", would be."""
+        """Where a component's folder such as "vae", or a file such as "vae/config.json", would be."""
         component, _, rest = name.partition("/")
-        return self._components.get(component, self.path / component) / rest
+        if self.single_file(component):
+            return self.path / name
+        return self.components.get(component, self.path / component) / rest
+
+    def single_file(self, component: str) -> Path | None:
+        source = self.components.get(component)
+        return source if source is not None and source.is_file() else None
 
     def file(self, name: str) -> Path:
         path = self.locate(name)
@@ -61,44 +143,43 @@ class Checkpoint:
         return path
 
     def read_json(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads(self.file(name).read_text("utf-8-sig"))
-        except (OSError, UnicodeError, json.JSONDecodeError) as error:
-            raise InvalidRequestError(f"cannot read {self.locate(name)}: {error}") from error
-        if not isinstance(content, dict):
-            raise InvalidRequestError(f"{self.locate(name)} must hold a JSON object")
-        return content
+        return read_json(self.file(name))
 
     def config(self, component: str) -> dict[str, Any]:
         return self.read_json(_config_file(component))
 
     def settings(self, kind: type[T], component: str | None = None) -> T:
         """The fields that the class `kind` declares, from a component's config or else from the index."""
-        name = "model_index.json" if component is None else _config_file(component)
+        name = self._index_file if component is None else _config_file(component)
         try:
-            return msgspec.convert(self.read_json(name), kind, strict=False)
+            return msgspec.convert(self.index if component is None else self.read_json(name), kind, strict=False)
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"cannot use {self.locate(name)}: {error}") from error
 
-    def weight_files(self, component: str) -> list[Path]:
-        """The safetensors files of one of diffusers' models."""
-        single = f"{component}/diffusion_pytorch_model.safetensors"
-        index = f"{single}.index.json"
-        if not self.locate(index).exists():
-            return [self.file(single)]
-        shards = self.read_json(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise InvalidRequestError(f"{self.locate(index)} has no weight_map; download it again")
-        return [self.file(f"{component}/{name}") for name in sorted(set(shards.values()))]
+    def entry(self, component: str) -> Entry | None:
+        """How the weights in a component's folder are opened, if its files have the usual names."""
+        names = self._names_in(component)
+        refuse_other_formats(names, self.locate(component))
+        return choose_entry(names, self.variant, self.locate(component))
 
-    def is_quantised(self, component: str) -> bool:
-        """False if the files cannot be read, which is for loading to report."""
-        dtypes = set()
-        with contextlib.suppress(InvalidRequestError, SafetensorError):
-            for path in self.weight_files(component):
-                with safe_open(path, framework="numpy") as file:
-                    dtypes |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-        return not dtypes <= FLOAT_DTYPES
+    def weight_files(self, component: str) -> list[Path]:
+        """The safetensors files of one of the models."""
+        if file := self.single_file(component):
+            return [file]
+        folder = self.locate(component)
+        if entry := self.entry(component):
+            return [self.file(f"{component}/{name}") for name in entry.files(folder)]
+        others = [name for name in self._names_in(component) if name.endswith(SUFFIX)]
+        if len(others) != 1:
+            return [self.file(f"{component}/diffusion_pytorch_model{SUFFIX}")]  # which says what is missing
+        return [folder / others[0]]
+
+    def _names_in(self, component: str) -> list[str]:
+        folder = self.locate(component)
+        return os.listdir(folder) if folder.is_dir() else []
+
+    def component_names(self) -> list[str]:
+        return [name for name in self.index if not name.startswith("_") and self.has(name)]
 
     def has(self, component: str) -> bool:
         entry = self.index.get(component)
@@ -127,47 +208,18 @@ def _config_file(component: str) -> str:
     return f"{component}/config.json"
 
 
-def explain_hub_error(repo_id: str, error: Exception) -> CalotypeError:
-    """What to do about a failed download."""
-    from huggingface_hub import errors
-
-    if is_shortage(error):
-        return GenerationError(f"cannot keep {repo_id} in the hub cache ({error}); make room, or set HF_HUB_CACHE")
-    if isinstance(error, errors.GatedRepoError):
-        advice = f"it is gated; accept its terms at https://huggingface.co/{repo_id}, then run `hf auth login`"
-    elif isinstance(error, errors.RevisionNotFoundError):
-        advice = "it has no such revision"
-    elif isinstance(error, errors.RepositoryNotFoundError):
-        advice = (
-            "no folder or hub repository has that name; check the spelling, or run `hf auth login` if it is private"
+def _repository(model: str, revision: str | None) -> Repository | None:
+    """None for a folder."""
+    folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise InvalidRequestError(f"revision applies to hub ids, and {model} is a folder")
+        return None
+    if folder.is_file():
+        raise InvalidRequestError(f"{model} is not a folder; {_SINGLE_FILE_ADVICE}")
+    if not HUB_ID.fullmatch(model):
+        raise InvalidRequestError(
+            f"{model} is not a folder; give the folder that holds {INDEX_FILE}, "
+            "a hub id such as 'Qwen/Qwen-Image-2.1', or 'demo'"
         )
-    elif isinstance(error, errors.RemoteEntryNotFoundError):
-        advice = "the repository lacks a file that the diffusers format needs"
-    else:
-        advice = (
-            "it is not a local folder, is not in the hub cache, and the hub did not serve it; check the network and "
-            f"HF_HUB_OFFLINE, or pass a folder downloaded elsewhere ({str(error).strip().splitlines()[0]})"
-        )
-    return InvalidRequestError(f"cannot get {repo_id}: {advice}")
-
-
-def _download(repo_id: str, revision: str | None, index_only: bool) -> Path:
-    import huggingface_hub
-
-    try:
-        index = Path(huggingface_hub.hf_hub_download(repo_id, "model_index.json", revision=revision))
-        if index_only:
-            return index.parent
-        checkpoint = Checkpoint(index.parent)
-        # Repositories often repeat their weights as a single file, in other precisions and for other frameworks.
-        wanted = [f"{name}/*" for name in checkpoint.index if checkpoint.has(name)] + ["*.py", DEFAULTS_FILE]
-        unwanted = ["*.bin", "*.pt", "*.ckpt", "*.msgpack", "*.onnx*", "*openvino*", "*.fp16[.-]*", "*.non_ema.*"]
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo_id, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
-            )
-        )
-    except InvalidRequestError:
-        raise
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        raise explain_hub_error(repo_id, error) from error
+    return Repository(model, revision)

@@ -1,44 +1,67 @@
 """Turns the `lora` argument into files with fingerprints."""
 
-import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from calotype.config import DiffusionConfig, unknown_name
 from calotype.errors import InvalidRequestError, is_shortage
 from calotype.inputs import arguments as checks
-from calotype.inputs.checkpoint import HUB_ID, explain_hub_error
 from calotype.inputs.hashing import digest
+from calotype.inputs.hub import HUB_ID, Repository, split_name
+from calotype.inputs.weight_files import SUFFIX, check_header, refuse_other_formats
 from calotype.request import LoRAFile
 
-_SUFFIX = ".safetensors"
 _LONGEST_NAME = 4096
-_USUAL_NAME = f"pytorch_lora_weights{_SUFFIX}"
+_USUAL_NAME = f"pytorch_lora_weights{SUFFIX}"
+_PEFT_NAME = f"adapter_model{SUFFIX}"
+_PEFT_CONFIG = "adapter_config.json"
+_FORMS = "a path or hub id, a (path, scale) pair, a dict of path, scale and target, or a list of those"
 
 
-def parse_entries(value: Any, max_loras: int) -> list[tuple[str, float]]:
-    """Each name with its scale. `value` is None, a path or hub id, a (path, scale) pair, or a list of those."""
+class LoRAEntry(NamedTuple):
+    """One LoRA as the caller gave it. `path` may be a folder or on the hub."""
+
+    path: str
+    scale: float = 1.0
+    target: str | None = None
+
+
+def parse_entries(value: Any, max_loras: int, argument: str = "lora") -> list[LoRAEntry]:
     if value is None:
         return []
     entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
     if len(entries) > max_loras:
-        raise InvalidRequestError(f"lora lists {len(entries)} adapters and max_loras is {max_loras}")
-    parsed = []
-    for entry in entries:
-        name, scale = entry if _is_pair(entry) else (entry, 1.0)
-        if not isinstance(name, str) or not name or "\0" in name:
-            raise checks.refuse("lora", entry, "a path or hub id, a (path, scale) pair, or a list of those")
-        parsed.append((name, checks.number()("a LoRA's scale", scale)))
-    return parsed
+        raise InvalidRequestError(f"{argument} lists {len(entries)} adapters and max_loras is {max_loras}")
+    return [_parse_entry(entry, argument) for entry in entries]
 
 
-def resolve_loras(value: Any, max_loras: int) -> tuple[LoRAFile, ...]:
+def _parse_entry(entry: Any, argument: str) -> LoRAEntry:
+    fields = entry if isinstance(entry, dict) else {"path": entry}
+    if _is_pair(entry):
+        fields = {"path": entry[0], "scale": entry[1]}
+    for name in fields.keys() - set(LoRAEntry._fields):
+        raise unknown_name(f"key of {argument}", str(name), LoRAEntry._fields)
+    path = fields.get("path")
+    target = fields.get("target")
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise checks.refuse(argument, entry, _FORMS)
+    if target is not None and not (isinstance(target, str) and target.isidentifier()):
+        raise checks.refuse("a LoRA's target", target, "the name of a component, such as 'transformer_2'")
+    return LoRAEntry(path, checks.number()("a LoRA's scale", fields.get("scale", 1.0)), target)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and not isinstance(value[1], str | list | tuple | dict)
+
+
+def resolve_loras(value: Any, max_loras: int, argument: str = "lora") -> tuple[LoRAFile, ...]:
     loras = []
-    for name, scale in parse_entries(value, max_loras):
+    for name, scale, target in parse_entries(value, max_loras, argument):
         try:
             path = download(name) if is_on_hub(name) else _find(name)
-            loras.append(LoRAFile(str(path), fingerprint(path), scale))
+            loras.append(LoRAFile(str(path), fingerprint(path), scale, target))
         except OSError as error:
             if is_shortage(error):
                 raise
@@ -46,21 +69,32 @@ def resolve_loras(value: Any, max_loras: int) -> tuple[LoRAFile, ...]:
     return tuple(loras)
 
 
+def find_merged_loras(config: DiffusionConfig) -> tuple[LoRAFile, ...]:
+    loras = resolve_loras(config.merged_lora, config.max_loras, "merged_lora")
+    for lora in loras:
+        check_header(Path(lora.path))
+    return loras
+
+
 def is_on_hub(name: str) -> bool:
     """Whether it is `owner/repository` or `owner/repository/file.safetensors`, and no local path."""
-    repo_id, file = _split_hub_name(name)
-    is_well_formed = HUB_ID.fullmatch(repo_id) and name.endswith(_SUFFIX) == bool(file)
+    repo_id, file = split_name(name)
+    is_well_formed = HUB_ID.fullmatch(repo_id) and name.endswith(SUFFIX) == bool(file)
     return bool(is_well_formed) and len(name) <= _LONGEST_NAME and not os.path.exists(name)
 
 
+def peft_config(path: Path) -> Path | None:
+    """The file that has a LoRA's strength, if the LoRA lies in a folder as PEFT saves it."""
+    config = path.with_name(_PEFT_CONFIG)
+    if config.is_file() and (path.name == _PEFT_NAME or len(list(path.parent.glob(f"*{SUFFIX}"))) == 1):
+        return config
+    return None
+
+
 def fingerprint(path: Path) -> str:
-    """Changes whenever the file does, and costs no reading."""
-    status = path.stat()
-    return digest(str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns).hex()
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2 and not isinstance(value[1], str | list | tuple)
+    """Changes whenever the file or its config does, and costs no reading."""
+    statuses = [file.stat() for file in (path, peft_config(path)) if file is not None]
+    return digest(str(path), [(own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for own in statuses]).hex()
 
 
 def _find(name: str) -> Path:
@@ -68,45 +102,29 @@ def _find(name: str) -> Path:
     if path.is_file():
         return path
     if path.is_dir():
-        return path / _only_adapter(name, (file.name for file in path.iterdir()))
+        return path / _only_adapter(name, os.listdir(path))
     raise InvalidRequestError(f"the LoRA {name} does not exist")
 
 
-def _split_hub_name(name: str) -> tuple[str, str]:
-    owner, repository, file = (*name.split("/", 2), "", "")[:3]
-    return f"{owner}/{repository}", file
-
-
 def _only_adapter(name: str, files: Iterable[str]) -> str:
-    candidates = sorted(file for file in files if file.endswith(_SUFFIX) and "/" not in file)
-    if _USUAL_NAME in candidates:
-        return _USUAL_NAME
+    files = sorted(files)
+    refuse_other_formats(files, name)
+    candidates = [file for file in files if file.endswith(SUFFIX)]
+    for usual in (_USUAL_NAME, _PEFT_NAME):
+        if usual in candidates:
+            return usual
     if len(candidates) != 1:
         found = ", ".join(candidates[:10]) or "none"
-        raise InvalidRequestError(f"the LoRA {name} must hold one {_SUFFIX} file, or name the file; found {found}")
+        raise InvalidRequestError(f"the LoRA {name} must hold one {SUFFIX} file, or name the file; found {found}")
     return candidates[0]
 
 
 def download(name: str) -> Path:
     """One file only: repositories often keep every checkpoint of a training run."""
-    import huggingface_hub as hub
-
-    repo_id, file = _split_hub_name(name)
-    try:
-        return Path(hub.hf_hub_download(repo_id, file or _only_adapter(repo_id, _list_files(repo_id))))
-    except InvalidRequestError:
-        raise
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        raise explain_hub_error(repo_id, error) from error
-
-
-def _list_files(repo_id: str) -> list[str]:
-    """The repository's files or, if the hub does not answer, those downloaded before."""
-    import huggingface_hub as hub
-
-    try:
-        return hub.list_repo_files(repo_id)
-    except Exception:
-        with contextlib.suppress(OSError):
-            return [path.name for path in Path(hub.snapshot_download(repo_id, local_files_only=True)).iterdir()]
-        raise
+    repo_id, named = split_name(name)
+    repository = Repository(repo_id)
+    file = named or _only_adapter(repo_id, repository.names_in(""))
+    folder, _, file_name = file.rpartition("/")
+    if (file_name == _PEFT_NAME or not named) and _PEFT_CONFIG in repository.names_in(folder):
+        repository.fetch_file(os.path.join(folder, _PEFT_CONFIG))
+    return repository.fetch_file(file)

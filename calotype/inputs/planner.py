@@ -165,6 +165,16 @@ class Planner(Capabilities, ABC):
             "sigmas": Parameter(checks.list_of(checks.number(0, 1), self.config.max_steps, "max_steps")),
         }
 
+    def solver_parameters(self) -> dict[str, Parameter]:
+        """`scheduler` and `flow_shift`. Only a worker can tell which classes suit the model."""
+        return {"scheduler": Parameter(checks.scheduler_name), "flow_shift": Parameter(checks.number(1e-3, 1e3))}
+
+    def warn_of_default_steps(self, call: Call, made_for: int) -> None:
+        """For a distilled model, whose pipeline's default is that of the model that it was distilled from."""
+        if {"num_inference_steps", "sigmas"}.isdisjoint({*call.given, *self.defaults}):
+            steps = call.values["num_inference_steps"]
+            call.warn(f"this distilled model wants num_inference_steps={made_for}, and the default of {steps} runs")
+
     def default_steps(self) -> int | None:
         """The steps of a request that names no schedule, if the pipeline says."""
         values = self._settle({})
@@ -184,6 +194,7 @@ class Planner(Capabilities, ABC):
             priority=checks.integer(-(2**31), 2**31)("priority", request.priority),
             loras=call.loras,
             lora_int_id=None,
+            warnings=tuple(call.warnings),
         )
         if call.loras:
             planned.lora_int_id = int.from_bytes(digest(call.salt)[:7])

@@ -59,6 +59,9 @@ class SegmentPlanner(Planner, Generic[A]):
         defaults = msgspec.structs.asdict(self.arguments())
         return {name: Parameter(self._check_for(name, self._annotations[name]), defaults[name]) for name in defaults}
 
+    def all_parameters(self) -> dict[str, Parameter]:
+        return self.solver_parameters() | super().all_parameters()
+
     def lay_out(self, call: Call) -> Layout:
         call.check_size(call.values)  # already here, because describing a huge request can be costly
         arguments = self.arguments(**{name: call.values[name] for name in self.arguments.__struct_fields__})
@@ -181,6 +184,6 @@ def why_not_stock(checkpoint: Checkpoint, config: DiffusionConfig, components: M
             return f"its {name} is not the usual one"
     if checkpoint.config("scheduler").get("stochastic_sampling"):
         return "its scheduler is stochastic"
-    if config.load_format != "random" and checkpoint.is_quantised("transformer"):
-        return "its transformer is quantised"
+    if checkpoint.config("transformer").get("quantization_config"):
+        return "its transformer is quantised by a library"
     return None

@@ -1,7 +1,11 @@
 """Tokenising and chat templates without torch."""
 
 import functools
+import importlib.util
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Template
@@ -11,16 +15,24 @@ from tokenizers import Tokenizer
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
 
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
+_CONVERT = """
+import sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
+sys.stdout.buffer.write(tokenizer.backend_tokenizer.to_str().encode())
+"""
+
 
 class TextTokenizer:
-    """A component's `tokenizer.json`. Safe to use from several threads."""
+    """A component's tokenizer. Safe to use from several threads."""
 
     def __init__(self, checkpoint: Checkpoint, component: str) -> None:
         self._checkpoint = checkpoint
         self._component = component
-        path = checkpoint.file(f"{component}/tokenizer.json")
+        path = vocabulary_file(checkpoint, component)
+        converted = None if path.name == _VOCABULARIES[0] else _convert(path)
         try:
-            self.tokenizer = Tokenizer.from_file(str(path))
+            self.tokenizer = Tokenizer.from_file(str(path)) if converted is None else Tokenizer.from_buffer(converted)
         except Exception as error:  # the library raises nothing more specific
             raise InvalidRequestError(f"{path} is damaged ({error}); download it again") from error
         self.tokenizer.no_padding()
@@ -73,6 +85,33 @@ class TextTokenizer:
             if "chat_template" in config:
                 return config["chat_template"]
         raise InvalidRequestError(f"{folder} has no chat template; download the checkpoint again")
+
+
+def vocabulary_file(checkpoint: Checkpoint, component: str) -> Path:
+    """A tokenizer is stored whole, as a vocabulary beside its merges, or as SentencePiece's model."""
+    name = next((name for name in _VOCABULARIES if checkpoint.locate(f"{component}/{name}").is_file()), None)
+    if name == "vocab.json":
+        checkpoint.file(f"{component}/merges.txt")
+    require_sentencepiece(checkpoint.locate(component))
+    return checkpoint.file(f"{component}/{name or _VOCABULARIES[0]}")
+
+
+def require_sentencepiece(folder: Path) -> None:
+    """Without these packages transformers takes the file for another format, and blames the file."""
+    if (folder / _VOCABULARIES[0]).is_file() or not any(folder.glob("*.model")):
+        return
+    for package, modules in {"sentencepiece": ["sentencepiece"], "protobuf": ["google", "google.protobuf"]}.items():
+        if not all(map(importlib.util.find_spec, modules)):
+            raise InvalidRequestError(f"the tokenizer in {folder} needs a package; run `pip install {package}`")
+
+
+def _convert(vocabulary: Path) -> bytes:
+    """The `tokenizer.json` that transformers makes of it, in a process of its own because that imports torch."""
+    done = subprocess.run([sys.executable, "-P", "-c", _CONVERT, vocabulary.parent], capture_output=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise InvalidRequestError(f"cannot read the tokenizer in {vocabulary.parent} ({cause})")
+    return done.stdout
 
 
 def encoder_pixel_range(checkpoint: Checkpoint, component: str) -> tuple[int, int]:

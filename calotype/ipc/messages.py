@@ -88,7 +88,7 @@ class Abort(Message):
 
 class Control(Message):
     call_id: int
-    action: Literal["stats", "sleep", "wake_up", "drain", "start_profile", "stop_profile", "latents"]
+    action: Literal["stats", "sleep", "wake_up", "drain", "start_profile", "stop_profile", "latents", "check_lora"]
     argument: str | None = None
 
 

@@ -65,38 +65,15 @@ class LinearPart:
         return cls(name, shape, (slice(0, shape[0]),), (slice(0, math.prod(shape[1:])),))
 
     @property
-    def inputs(self) -> int:
-        return math.prod(self.shape[1:])
-
-    @property
-    def outputs(self) -> int:
-        return self.shape[0]
-
-    @property
     def width(self) -> int:
         """How many of the outputs this rank computes."""
         return sum(lengths(self.rows))
 
 
-@dataclass(frozen=True)
-class LowRankUpdate:
-    """Adds `scale * (x @ down.T @ up.T + bias)` to a `Linear`'s outputs from `offset` on.
+class Update(Protocol):
+    """A LoRA's share in one layer."""
 
-    A DoRA then scales those outputs, as if each row of the merged weight had the length `magnitude`. `squares` has
-    each row's sum of squares over this rank's columns.
-    """
-
-    down: Tensor
-    up: Tensor
-    offset: int
-    scale: float
-    bias: Tensor | None = None
-    magnitude: Tensor | None = None
-    squares: Tensor | None = None
-
-    @property
-    def outputs(self) -> slice:
-        return slice(self.offset, self.offset + len(self.up))
+    def add_to(self, y: Tensor, x: Tensor) -> None: ...
 
 
 class Linear(nn.Module):
@@ -115,7 +92,7 @@ class Linear(nn.Module):
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.parts = tuple(parts)
-        self.updates: Sequence[LowRankUpdate] = ()
+        self.updates: Sequence[Update] = ()
         self._sum_over = sum_over
         # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
         outputs, inputs = weight.shape
@@ -129,16 +106,8 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.multiply(x)
         for update in self.updates:
-            adapted = y[..., update.outputs]
-            adapted.add_(F.linear(F.linear(x, update.down), update.up, update.bias), alpha=update.scale)
-            if update.magnitude is not None and update.squares is not None:
-                gain = update.magnitude / self._sum(update.squares.clone()).sqrt()
-                bias = 0 if self.bias is None else self.bias[update.outputs]
-                adapted.sub_(bias).mul_(gain).add_(bias)
-        return self._sum(y)
-
-    def _sum(self, tensor: Tensor) -> Tensor:
-        return tensor if self._sum_over is None else self._sum_over.all_reduce(tensor)
+            update.add_to(y, x)
+        return y if self._sum_over is None else self._sum_over.all_reduce(y)
 
     def slices(self) -> Iterator[WeightSlice]:
         start = 0
@@ -159,15 +128,6 @@ def weight_slices(model: nn.Module) -> Iterator[WeightSlice]:
     for module in model.modules():
         if isinstance(module, Linear | Weight):
             yield from module.slices()
-
-
-def make_adaptable(model: nn.Module) -> None:
-    """Replace the linear layers of a stock model, such as a text encoder, by ones that take LoRAs."""
-    for name, stock in list(model.named_modules()):
-        if isinstance(stock, nn.Linear):
-            bias = None if stock.bias is None else stock.bias.detach()
-            part = LinearPart.whole(name, tuple(stock.weight.shape))
-            model.set_submodule(name, Linear(stock.weight.detach(), bias, [part]))
 
 
 def lengths(slices: Sequence[slice]) -> list[int]:

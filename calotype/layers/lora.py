@@ -1,92 +1,145 @@
-"""Putting LoRAs beside a model's linear layers, whose own weights never change."""
+"""Putting LoRAs beside a model's layers, whose own weights stay as they are."""
 
-import dataclasses
+import contextlib
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from calotype.layers.linear import Linear, LinearPart, LowRankUpdate, Weight
+from calotype.layers.changes import Change, LowRank
+from calotype.layers.linear import Linear, ShardGroup
+from calotype.layers.places import Place
+
+Changes = Sequence[tuple[Place, Change]]
+"""One file, as this rank holds it."""
 
 
-class Factors(NamedTuple):
-    """What a LoRA adds to one of the checkpoint's layers: `scale * (x @ down.T @ up.T + bias)`.
-
-    A DoRA then sets the length of each row of the weight to `magnitude`.
+@dataclass(frozen=True)
+class Update:
+    """A change at its strength. For a DoRA, `squares` sums the changed weight's rows or columns as far as this rank
+    holds them, and the ranks of `sum_over` hold the rest.
     """
 
-    down: Tensor
-    up: Tensor
-    bias: Tensor | None
-    scale: float
-    magnitude: Tensor | None = None
+    place: Place
+    change: Change
+    strength: float
+    squares: Tensor | None = None
+    sum_over: ShardGroup | None = None
+
+    def add_to(self, y: Tensor, x: Tensor) -> None:
+        """Correct the result `y` that a linear layer has made of `x`."""
+        adapted = y[..., self.place.outputs]
+        magnitude = self.change.magnitude
+        if magnitude is None:
+            for term in self.change.terms:
+                adapted.add_(term.multiply(x), alpha=self.strength * term.scale)
+        elif magnitude.of_rows:
+            inner, blend = magnitude.strengths(self.strength)
+            base = adapted - self._own_bias()
+            adapted.add_(self._gains() * (base + inner * self._multiply(x)) - base, alpha=blend)
+        else:
+            inner, blend = magnitude.strengths(self.strength)
+            scaled = (x * self._gains()).to(x.dtype)
+            adapted.add_(F.linear(scaled - x, self.place.held) + inner * self._multiply(scaled), alpha=blend)
+        if self.change.bias is not None:
+            adapted.add_(self.change.bias, alpha=self.strength)
+
+    def merged(self, matrix: Tensor) -> Tensor:
+        """The place's matrix after this update, in float32. A layer's bias is not in it."""
+        if self.change.replacement is not None:
+            matrix = self.change.replacement.float()[:, None] + self.place.offset
+        magnitude = self.change.magnitude
+        if magnitude is None:
+            return matrix + self.strength * self.change.difference()
+        inner, blend = magnitude.strengths(self.strength)
+        gains = self._gains()[:, None] if magnitude.of_rows else self._gains()
+        return matrix.lerp((matrix + inner * self.change.difference()) * gains, blend)
+
+    def _multiply(self, x: Tensor) -> Tensor | float:
+        return sum(term.scale * term.multiply(x) for term in self.change.terms)
+
+    def _gains(self) -> Tensor:
+        assert self.change.magnitude is not None and self.squares is not None
+        squares = self.squares if self.sum_over is None else self.sum_over.all_reduce(self.squares.clone())
+        return self.change.magnitude.gains(squares)
+
+    def _own_bias(self) -> Tensor | float:
+        layer: Any = self.place.layer
+        return 0.0 if layer.bias is None else layer.bias[self.place.outputs]
 
 
-@dataclass
-class LoRA:
-    """One file, as this rank holds it. `replacements` are whole tensors that stand in for the model's."""
-
-    updates: list[tuple[Linear, LowRankUpdate]] = field(default_factory=list)
-    replacements: dict[Weight, Tensor] = field(default_factory=dict)
-
-    def add(self, factors: Factors, layer: Linear, part: LinearPart, offset: int) -> None:
-        """Keep this rank's share of `factors`, for the `part` of `layer` whose outputs start at `offset`."""
-        down, up, bias, scale, magnitude = factors
-        vectors = [vector for vector in (bias, magnitude) if vector is not None]
-        fits = down.shape[1] == part.inputs and up.shape == (part.outputs, len(down))
-        if not fits or any(vector.shape != (part.outputs,) for vector in vectors):
-            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (down, up, *vectors))
-            raise ValueError(
-                f"{part.name} maps {part.inputs} to {part.outputs} values here, which the shapes {shapes} do not fit"
-            )
-
-        def take(tensor: Tensor, slices: Sequence[slice], dim: int = 0) -> Tensor:
-            pieces = [tensor.narrow(dim, piece.start, piece.stop - piece.start) for piece in slices]
-            return torch.cat(pieces, dim).to(layer.weight.device, layer.weight.dtype)
-
-        if part.columns[0].start > 0:
-            bias = None  # ranks that divide a layer's inputs sum their results, so only the first adds it
-        if bias is not None:
-            bias = take(bias, part.rows)
-        if magnitude is not None:
-            magnitude = take(magnitude, part.rows)
-        update = LowRankUpdate(take(down, part.columns, dim=1), take(up, part.rows), offset, scale, bias, magnitude)
-        self.updates.append((layer, update))
+def updates_of(loras: Sequence[tuple[Changes, float]], group: ShardGroup) -> dict[Place, list[Update]]:
+    """For LoRAs with their strengths. A DoRA's lengths are measured without the other LoRAs."""
+    updates: dict[Place, list[Update]] = {}
+    for changes, strength in loras:
+        column_squares: dict[str, Tensor] = {}
+        for place, change in changes:
+            squares = sum_over = None
+            if magnitude := change.magnitude:
+                inner, _ = magnitude.strengths(strength)
+                squares = (place.matrix() + inner * change.difference()).square().sum(int(magnitude.of_rows))
+                if not magnitude.of_rows:  # one tensor, which each of the fused layers adds to
+                    squares = column_squares.setdefault(magnitude.layer, torch.zeros_like(squares)).add_(squares)
+                is_whole = place.has_all_columns if magnitude.of_rows else place.has_all_rows
+                sum_over = None if is_whole or group.size == 1 else group
+            updates.setdefault(place, []).append(Update(place, change, strength, squares, sum_over))
+    return updates
 
 
-class AppliedLoRAs:
-    """Makes a model compute with some LoRAs, each with its scale, until `remove` is called.
+def apply_updates(updates: dict[Place, list[Update]]) -> contextlib.ExitStack:
+    """Make the models compute with the updates until the result is closed. If this fails, nothing has changed.
 
     Ranks may differ in what they have applied between forwards, so nothing here may wait for another rank.
     """
-
-    def __init__(self, loras: Sequence[tuple[LoRA, float]]) -> None:
-        self._updates: dict[Linear, list[LowRankUpdate]] = {}
-        self._originals: dict[Weight, Tensor] = {}
-        for lora, scale in loras:
-            for layer, update in lora.updates:
-                update = dataclasses.replace(update, scale=update.scale * scale)
-                if update.magnitude is not None:
-                    update = dataclasses.replace(update, squares=_merged_squares(layer, update))
-                self._updates.setdefault(layer, []).append(update)
-            self._originals |= {weight: weight.value.clone() for weight in lora.replacements}
-
-        # Nothing has changed so far, so running out of memory above leaves the model as it was.
-        for layer, updates in self._updates.items():
-            layer.updates = updates
-        for lora, _ in loras:
-            for weight, replacement in lora.replacements.items():
-                weight.value.copy_(replacement)
-
-    def remove(self) -> None:
-        for layer in self._updates:
-            layer.updates = ()
-        for weight, original in self._originals.items():
-            weight.value.copy_(original)
+    with contextlib.ExitStack() as undo:
+        for place, own in updates.items():
+            layer = place.layer
+            if isinstance(layer, Linear):
+                undo.callback(setattr, layer, "updates", layer.updates)
+                layer.updates = (*layer.updates, *own)
+            elif isinstance(layer, nn.Linear):
+                undo.enter_context(layer.register_forward_hook(functools.partial(_after_linear, own)))
+            elif layer is not None:
+                undo.enter_context(layer.register_forward_hook(_ConvolutionHook(own)))
+            else:  # a norm or a table, which is small enough to keep a copy of
+                undo.callback(place.held.copy_, place.held.clone())
+                place.held.copy_(merged(place.matrix(), own).view(place.held.shape))
+        return undo.pop_all()
 
 
-def _merged_squares(layer: Linear, update: LowRankUpdate) -> Tensor:
-    merged = layer.weight[update.outputs].float() + update.scale * update.up.float() @ update.down.float()
-    return merged.square().sum(1)
+def merged(matrix: Tensor, updates: Sequence[Update]) -> Tensor:
+    for update in updates:
+        matrix = update.merged(matrix)
+    return matrix
+
+
+def _after_linear(updates: Sequence[Update], layer: nn.Module, inputs: tuple[Tensor], y: Tensor) -> None:
+    for update in updates:
+        update.add_to(y, inputs[0])
+
+
+class _ConvolutionHook:
+    """Adds a further convolution for each update: a narrow one and a pointwise one if it can, else a whole one."""
+
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self._kernels: list[tuple[Tensor, Tensor | None]] = []
+        self._biases = [update.strength * update.change.bias for update in updates if update.change.bias is not None]
+        for update in updates:
+            match update.change:
+                case Change(terms=(LowRank(down, up, scale),), magnitude=None):
+                    self._kernels.append((down, update.strength * scale * up))
+                case _:
+                    matrix = update.place.matrix()
+                    self._kernels.append(((update.merged(matrix) - matrix).to(update.place.held.dtype), None))
+
+    def __call__(self, layer: Any, inputs: tuple[Tensor], y: Tensor) -> None:
+        channels_last = y.movedim(1, -1)
+        for kernel, up in self._kernels:
+            extra = layer._conv_forward(inputs[0], kernel.view(-1, *layer.weight.shape[1:]), None).movedim(1, -1)
+            channels_last.add_(extra if up is None else F.linear(extra, up))
+        for bias in self._biases:
+            channels_last.add_(bias)

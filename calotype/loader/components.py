@@ -11,10 +11,16 @@ from typing import Any, TypeVar
 import torch
 
 from calotype.config import DiffusionConfig
-from calotype.errors import InvalidRequestError
+from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.tokenizer import require_sentencepiece
 from calotype.layers.linear import ShardGroup
+from calotype.loader.solvers import without_waits
+from calotype.loader.stock import StockLoader
 from calotype.loader.weights import RandomWeights, Weights
+from calotype.logs import get_logger
+
+logger = get_logger(__name__)
 
 T = TypeVar("T")
 
@@ -32,6 +38,19 @@ def require_vocabulary(tokenizer: Any, folder: Path) -> None:
         raise InvalidRequestError(f"{folder} has no vocabulary; download the checkpoint again")
 
 
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    """For a library that is reading `path`. Each has its own types for a bad file."""
+    try:
+        yield
+    except (InvalidRequestError, torch.OutOfMemoryError):
+        raise
+    except ImportError as error:  # its message names the package
+        raise InvalidRequestError(f"{path} needs a package that is not installed ({describe(error)})") from error
+    except Exception as error:
+        raise InvalidRequestError(f"cannot load {path}; check that it is complete ({error})") from error
+
+
 @dataclass(frozen=True)
 class Loader:
     """Only a replica's leader loads encoders and the VAE. `announce` tells the user what is being loaded."""
@@ -44,6 +63,8 @@ class Loader:
     is_leader: bool
     announce: Callable[[str], None]
     asleep: bool = False
+    generates_text: bool = False
+    """Whether an encoder that is a language model needs its head, which repackaged files often lack."""
 
     @property
     def weights_device(self) -> torch.device:
@@ -62,10 +83,18 @@ class Loader:
         """A component's tensors, all of which must have been read when the block ends."""
         self.announce(f"loading {component}")
         self.stock_class(component)  # refuses a component that needs the checkpoint's own code
-        source = RandomWeights if self.config.load_format == "random" else Weights
-        weights = source(self.checkpoint, component, self.weights_device, self.dtype, self.shard_group)
+        weights = self.open_weights(component)
         yield weights
         weights.finish()
+        weights.warn_of_unused(self.warn)
+
+    def open_weights(self, component: str) -> Weights:
+        source = RandomWeights if self.config.load_format == "random" else Weights
+        return source(self.checkpoint, component, self.weights_device, self.dtype, self.shard_group)
+
+    def warn(self, message: str) -> None:
+        if self.is_leader:
+            logger.warning("%s", message)
 
     def stock_class(self, component: str) -> Any:
         if not self.checkpoint.has(component):
@@ -81,40 +110,26 @@ class Loader:
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
         """An encoder or VAE, loaded strictly and straight onto the device."""
         self.announce(f"loading {component}")
-        folder = self.checkpoint.file(f"{component}/config.json").parent
+        self.checkpoint.file(f"{component}/config.json")
+        where = self.checkpoint.single_file(component) or self.checkpoint.locate(component)
+        optional = () if self.generates_text else ("lm_head.",)
         stock = self.stock_class(component)
-        try:
-            model, report = stock.from_pretrained(
-                folder,
-                dtype=dtype or self.dtype,
-                device_map=None if self.weights_device.type == "cpu" else {"": self.device},
-                use_safetensors=True,
-                output_loading_info=True,
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # each library, and safetensors, has its own types for a bad file
-            raise InvalidRequestError(f"cannot load {folder}; check that it is complete ({error})") from error
-        if report["missing_keys"]:
-            raise InvalidRequestError(
-                f"{folder} lacks the tensor {min(report['missing_keys'])}; download the checkpoint again"
-            )
-        return model.eval().requires_grad_(False)
+        loader = StockLoader(
+            stock, self.checkpoint, component, self.weights_device, dtype or self.dtype, self.warn, optional
+        )
+        with explaining_failure(where):
+            return loader.load().eval().requires_grad_(False)
 
     def tokenizer(self, component: str) -> Any:
         """The stock class, which may rebuild parts of its files in its own way."""
         stock = self.stock_class(component)
         folder = self.checkpoint.locate(component)
-        try:
+        require_sentencepiece(folder)
+        with explaining_failure(folder):
             tokenizer = stock.from_pretrained(folder)
-        except Exception as error:  # the libraries raise nothing more specific
-            raise InvalidRequestError(f"{folder} is damaged ({error}); download it again") from error
         require_vocabulary(tokenizer, folder)
         return tokenizer
 
     def solver(self) -> Any:
         """The checkpoint's scheduler, as a template to copy for each request."""
-        from calotype.loader.host_solvers import WITHOUT_WAITS  # it imports diffusers, which takes seconds
-
-        stock = self.stock_class("scheduler")
-        return WITHOUT_WAITS.get(stock, stock).from_config(self.checkpoint.config("scheduler"))
+        return without_waits(self.stock_class("scheduler")).from_config(self.checkpoint.config("scheduler"))

@@ -1,19 +1,17 @@
 """Builds layers straight from a checkpoint's safetensors. Each rank reads only its own slices."""
 
-import contextlib
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from calotype.errors import InvalidRequestError
-from calotype.inputs.checkpoint import FLOAT_DTYPES, Checkpoint
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import Linear, LinearPart, ShardGroup, Weight, lengths, weight_slices
+from calotype.loader.component_files import ComponentFiles, Warn, count
+from calotype.loader.stored import ADVICE, Where
 
 Widths = int | Sequence[int]
 """One width, or those of the sections that lie side by side in one of the checkpoint's layers."""
@@ -28,9 +26,18 @@ class Weights:
         self.device = device
         self.dtype = dtype
         self.group = group
-        self._folder = checkpoint.locate(component)
-        self._files = self._list_tensors(checkpoint, component)
-        self._unread = set(self._files)
+        self._unread: set[str] = set()
+        self._open(checkpoint, component)
+
+    def _open(self, checkpoint: Checkpoint, component: str) -> None:
+        quantisation = checkpoint.config(component).get("quantization_config")
+        if quantisation and not checkpoint.single_file(component):
+            raise InvalidRequestError(
+                f"{checkpoint.locate(component)} is quantised with {quantisation.get('quant_method', 'a library')}, "
+                f"which a native family cannot read; {ADVICE}, or pass family='diffusers'"
+            )
+        self._files = ComponentFiles(checkpoint, component)
+        self._unread = set(self._files.shapes)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A whole tensor that keeps no name. Prefer `weight`."""
@@ -87,17 +94,29 @@ class Weights:
     def load_into(self, model: nn.Module) -> None:
         """Set every weight of `model`, which may be one layer or a whole transformer, to this checkpoint's."""
         for name, shape, where, held, offset in weight_slices(model):
-            with self._source(name, shape) as source:
-                held.copy_(source[where].reshape(held.shape))
+            held.copy_(self.read(name, shape, where).reshape(held.shape))
             if offset:
                 held.add_(offset)
 
+    def read(self, name: str, shape: tuple[int, ...], where: Where = ()) -> Tensor:
+        """A part of the tensor `name`, with all the precision that the file has."""
+        if name not in self._files.shapes:
+            raise self._files.lacks(name)
+        if self._files.shapes[name] != shape:
+            stored = self._files.stored_name(name)
+            raise self._files.misfit(
+                f"has {stored} of shape {self._files.shapes[name]} where config.json implies {shape}"
+            )
+        self._unread.discard(name)
+        return self._files.read(name, where)
+
     def finish(self) -> None:
         if self._unread:
-            raise InvalidRequestError(
-                f"{self._folder} has {len(self._unread)} tensors that its config.json does not call for, such as "
-                f"{min(self._unread)}; the weights and the config do not belong together"
-            )
+            spare = count(set(map(self._files.stored_name, self._unread)))
+            raise self._files.misfit(f"has tensors that its config.json does not call for ({spare})")
+
+    def warn_of_unused(self, warn: Warn) -> None:
+        self._files.warn_of_unused(warn)
 
     def _column_part(self, name: str, widths: Widths, inputs: int) -> LinearPart:
         return LinearPart(name, (sum(_listed(widths)), inputs), self._shards(widths), (slice(0, inputs),))
@@ -112,40 +131,18 @@ class Weights:
             start += width
         return tuple(shards)
 
-    def _list_tensors(self, checkpoint: Checkpoint, component: str) -> dict[str, Path]:
-        files: dict[str, Path] = {}
-        for path in checkpoint.weight_files(component):
-            with _open(path) as file:
-                files |= dict.fromkeys(file.keys(), path)
-        return files
-
-    @contextlib.contextmanager
-    def _source(self, name: str, shape: tuple[int, ...]) -> Iterator[Any]:
-        """Something sliceable. The file is mapped anew for each tensor, so that its pages never pile up."""
-        if name not in self._files:
-            raise InvalidRequestError(f"{self._folder} lacks the tensor {name}; download the checkpoint again")
-        with _open(self._files[name]) as file:
-            source = file.get_slice(name)
-            if tuple(source.get_shape()) != shape:
-                raise InvalidRequestError(
-                    f"{name} in {self._folder} has shape {tuple(source.get_shape())} where config.json implies "
-                    f"{shape}; the weights and the config do not belong together"
-                )
-            if source.get_dtype() not in FLOAT_DTYPES:
-                raise InvalidRequestError(f"{name} is quantised ({source.get_dtype()}); use a bf16 checkpoint")
-            self._unread.discard(name)
-            yield source
-
 
 class RandomWeights(Weights):
     """Weights drawn on the device, for measuring a model's speed without its files."""
 
-    def _list_tensors(self, checkpoint: Checkpoint, component: str) -> dict[str, Path]:
-        return {}
+    def _open(self, checkpoint: Checkpoint, component: str) -> None:
+        pass
 
-    @contextlib.contextmanager
-    def _source(self, name: str, shape: tuple[int, ...]) -> Iterator[Any]:
-        yield random_weight(name, shape, self.device)
+    def read(self, name: str, shape: tuple[int, ...], where: Where = ()) -> Tensor:
+        return random_weight(name, shape, self.device)[where]
+
+    def warn_of_unused(self, warn: Warn) -> None:
+        pass
 
 
 def random_weight(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -155,13 +152,6 @@ def random_weight(name: str, shape: Sequence[int], device: torch.device) -> Tens
     if len(shape) > 1:
         return values / math.sqrt(math.prod(shape[1:]))
     return 0.05 * values if name.endswith("bias") else 1 + 0.1 * values
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise InvalidRequestError(f"{path} is damaged ({error}); download it again") from error
 
 
 def _listed(widths: Widths) -> Sequence[int]:

@@ -1,7 +1,11 @@
 """Which family serves which diffusers pipeline."""
 
+import re
+from pathlib import Path
+
 from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.hub import folder_name
 from calotype.inputs.planner import Planner
 from calotype.logs import get_logger
 from calotype.plugins import import_class
@@ -19,6 +23,7 @@ PLANNERS = {
     "AnyFlowFARPipeline": "calotype.models.anyflow.plan.AnyFlowPlanner",
 }
 ADAPTER = "calotype.models.adapter.plan.AdapterPlanner"
+_KLEIN_NAMED_KV = "calotype.models.flux2_klein.plan.NamedKVPlanner"
 
 
 def planner_class(pipeline: str, family: str | None = None) -> type[Planner]:
@@ -32,9 +37,25 @@ def planner_class(pipeline: str, family: str | None = None) -> type[Planner]:
 
 
 def choose_planner(checkpoint: Checkpoint, config: DiffusionConfig) -> type[Planner]:
-    """As `planner_class`, except that a native family may leave this checkpoint to the adapter."""
+    """As `planner_class`, except that the checkpoint's files may call for another family than its index does."""
     chosen = planner_class(checkpoint.pipeline, config.family)
-    if config.family is None and (reason := chosen.why_adapter(checkpoint, config)):
+    if config.family is not None or checkpoint.pipeline not in PLANNERS:
+        return chosen
+    reason = chosen.why_adapter(checkpoint, config)
+    for component in checkpoint.other_classes.keys() - {"scheduler"}:
+        reason = f"its {component} is replaced by one of the class {checkpoint.other_classes[component]}"
+    if reason:
         logger.warning("%s runs through the diffusers adapter, because %s", checkpoint.pipeline, reason)
         return planner_class(checkpoint.pipeline, "diffusers")
+    if checkpoint.pipeline == "Flux2KleinPipeline" and (name := _name_with_kv(checkpoint, config)):
+        logger.warning("%s runs as klein KV, by its name; family='Flux2KleinPipeline' follows its index instead", name)
+        return planner_class(checkpoint.pipeline, _KLEIN_NAMED_KV)
     return chosen
+
+
+def _name_with_kv(checkpoint: Checkpoint, config: DiffusionConfig) -> str | None:
+    """The KV weights have the plain model's shapes, and may have its index."""
+    names = [Path(config.model).name, folder_name(checkpoint.path)]
+    if transformer := checkpoint.components.get("transformer"):
+        names.append(folder_name(transformer.parent if transformer.name == "transformer" else transformer))
+    return next((name for name in names if re.search(r"[-_]kv([-_.]|$)", name, re.IGNORECASE)), None)

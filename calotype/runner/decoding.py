@@ -49,7 +49,7 @@ def to_output(state: DiffusionRequestState, decoded: Decoded) -> DiffusionOutput
     if isinstance(data, Tensor) and state.sampling.output_device != "cuda":
         data = data.cpu()
     media = Media(decoded.kind, state.sampling.output_type or "np", tensors.export(data), decoded.rate)
-    output = DiffusionOutput(media=media, peak_memory_mb=state.peak_memory_mb)
+    output = DiffusionOutput(media=media, peak_memory_mb=state.peak_memory_mb, warnings=list(state.warnings))
     attach_stage_durations(state, output)
     return output
 

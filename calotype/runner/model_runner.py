@@ -9,12 +9,14 @@ from torch import Tensor
 
 from calotype.attention import AttentionBackend
 from calotype.config import DiffusionConfig
-from calotype.errors import InvalidRequestError
+from calotype.errors import InvalidRequestError, describe
 from calotype.handle import TensorHandle
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.lora_files import resolve_loras
 from calotype.ipc import tensors
 from calotype.ipc.messages import Loaded
 from calotype.loader.components import Loader
+from calotype.loader.lora.merge import merge_loras
 from calotype.models.base.family import Decoded, Family, NativeFamily, WholeFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.registry import choose_planner
@@ -25,7 +27,6 @@ from calotype.runner.forward_batch import ForwardBatchBuilder
 from calotype.runner.kernels import choose_kernels
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.kv_pool import KVPool
-from calotype.runner.lora_cache import LoRACache
 from calotype.runner.parallel import RankGrid
 from calotype.runner.rows import Predictions, split_predictions
 from calotype.runner.skipping import BlockSkipper
@@ -50,7 +51,6 @@ class DiffusionModelRunner:
     """Only a native family has this and the rest."""
     batch_builder: ForwardBatchBuilder
     block_skipper: BlockSkipper
-    loras: LoRACache
 
     def __init__(self, od_config: DiffusionConfig, rank: int, store_path: str) -> None:
         self.od_config = od_config
@@ -90,6 +90,7 @@ class DiffusionModelRunner:
             self.asleep,
         )
         self.family = import_class(planner.family, Family)(loader).eval()
+        merge_loras(loader, self.family.lora_cache)
         make_decoders_cancellable(self.family)
         loaded = Loaded(
             str(self.device), str(self.dtype).removeprefix("torch."), "diffusers", [], 1, self.family.report()
@@ -114,12 +115,11 @@ class DiffusionModelRunner:
         self.kv_pool = KVPool(config, self.native, attention, self.grid.guidance.rank)
         self.batch_builder = ForwardBatchBuilder(self.native, self.kv_pool, self.grid.sequence, one_form=config.compile)
         self.block_skipper = BlockSkipper(self.batch_builder, self.grid.sequence)
-        self.loras = LoRACache(self.native, config.max_loras, is_leader=self.grid.is_leader)
         if config.compile:
             from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
 
             for expert in self.native.transformers:
-                compile_blocks(self.native[expert], lambda: bool(self.loras.active))
+                compile_blocks(self.native[expert], lambda: bool(self.family.lora_cache.active))
         return self.kv_pool
 
     def allocate_pool(self, num_pages: int) -> dict[str, Any] | None:
@@ -141,7 +141,7 @@ class DiffusionModelRunner:
 
     def forward(self, states: Sequence[DiffusionRequestState]) -> Predictions:
         """Run this rank's rows of `states`, which share an expert and their LoRAs. No state changes."""
-        self.loras.activate(states[0].loras)
+        self.family.use_loras(states[0].loras)
         self.block_skipper.discard()
         self.batch_builder.write_contexts(states)
         rows = self.batch_builder.rows(states)
@@ -207,6 +207,15 @@ class DiffusionModelRunner:
         self.family.clear_caches()
 
     @collective
+    def _why_not_lora(self, path: str) -> str | None:
+        try:
+            self.family.use_loras(resolve_loras(path, 1))
+        except InvalidRequestError as error:
+            return describe(error)
+        self.family.use_loras(())
+        return None
+
+    @collective
     def _latents(self, request_id: str) -> TensorHandle | None:
         state = self.states.get(request_id)
         if state is None or state.latents is None or not self.grid.is_leader:
@@ -218,10 +227,10 @@ class DiffusionModelRunner:
     def _sleep(self) -> None:
         self.asleep = True
         self.family.clear_caches()
+        self.family.lora_cache.clear()
         if self.kv_pool is not None:
             self.kv_pool.release()
             self.batch_builder.forget()
-            self.loras.clear()
         self.family.to("cpu")
         devices.release_all_memory(self.device)
 

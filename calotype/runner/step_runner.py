@@ -130,7 +130,7 @@ class StepRunner:
         encoded: dict[State, dict[str, Tensor]] = {}
 
         def encode(state: State) -> None:
-            self._runner.loras.activate(state.loras)
+            state.warn(*self._family.use_loras(state.loras))
             if state.latents is None:
                 state.generators = [torch.Generator("cpu").manual_seed(seed) for seed in state.sampling.seeds]
             if self._grid.is_leader:

@@ -84,7 +84,8 @@ class Worker:
         with torch.inference_mode(False), torch.no_grad():  # weights must stay ordinary tensors, so that they can move
             runner = import_class(start.runner_class, DiffusionModelRunner)(start.config, start.rank, start.store)
             runner.asleep = start.mode.asleep
-            loaded = runner.load_model(Checkpoint(start.model_path), lambda name: self.send(Phase(name)))
+            checkpoint = Checkpoint(start.model_path, start.config.components, start.config.variant)
+            loaded = runner.load_model(checkpoint, lambda name: self.send(Phase(name)))
             if start.mode.asleep:
                 runner._sleep()
             if start.mode.profile_prefix is not None:

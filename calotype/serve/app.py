@@ -62,9 +62,9 @@ def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metr
         for label in filter(None, (body.user, body.safety_identifier)):
             logger.info("request %s is for user %r", job.id, label[:200])
         if body.stream:
-            events = replies.events(job, body, model.id, lambda error: explain(request, error))
+            events = replies.events(job, body, options, lambda error: explain(request, error))
             return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
-        return Response(await replies.whole(job, body, model.id, publish), media_type="application/json")
+        return Response(await replies.whole(job, body, options, publish), media_type="application/json")
 
     @app.post("/v1/images/generations", responses=_PICTURES)
     async def generate(request: Request, body: Generation) -> Response:

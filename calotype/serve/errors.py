@@ -80,9 +80,9 @@ def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiE
         case RequestValidationError():
             return _first_complaint(error)
         case InvalidRequestError():
-            return ApiError(400, _without_paths(str(error), loras))
+            return ApiError(400, without_paths(str(error), loras))
         case QueueFullError():
-            return too_busy(_without_paths(str(error), loras))
+            return too_busy(without_paths(str(error), loras))
         case EngineDeadError():
             return unavailable("failed")
     logger.error("request %s: %s", request_id, error, exc_info=None if isinstance(error, CalotypeError) else error)
@@ -106,7 +106,7 @@ def _first_complaint(error: RequestValidationError) -> ApiError:
     return ApiError(400, f"{name}: {complaint['msg']}", param=name)
 
 
-def _without_paths(message: str, loras: Mapping[str, str]) -> str:
+def without_paths(message: str, loras: Mapping[str, str]) -> str:
     # The longest first, and by name rather than by pattern, because a path may have spaces.
     for name, path in sorted(loras.items(), key=lambda item: -len(item[1])):
         message = message.replace(path, name)

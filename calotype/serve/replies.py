@@ -10,9 +10,10 @@ from typing import Any
 
 from PIL import Image
 
-from calotype.client import AsyncJob
+from calotype.client import AsyncJob, Result
 from calotype.client.files import over_white
-from calotype.serve.errors import ApiError
+from calotype.serve.errors import ApiError, without_paths
+from calotype.serve.options import HttpOptions
 from calotype.serve.schema import Edit, ImageRequest, Images, Look, Picture
 
 # OpenAI's completed events must have this. Nothing is metered here.
@@ -24,7 +25,9 @@ _NO_USAGE = {
 }
 
 
-async def whole(job: AsyncJob, body: ImageRequest, model: str, publish: Callable[[list[bytes]], list[str]]) -> str:
+async def whole(
+    job: AsyncJob, body: ImageRequest, options: HttpOptions, publish: Callable[[list[bytes]], list[str]]
+) -> str:
     """The JSON of a finished job. `publish` gives the URLs of encoded pictures."""
     result = await job.result()
     contents = await asyncio.to_thread(lambda: [_encode(picture, body) for picture in result.images])
@@ -35,14 +38,20 @@ async def whole(job: AsyncJob, body: ImageRequest, model: str, publish: Callable
             data = [Picture(url=url, seed=seed) for url, seed in zip(urls, result.seeds, strict=True)]
         else:
             data = [Picture(b64_json=_base64(contents[index]), seed=seed) for index, seed in enumerate(result.seeds)]
-        images = Images(created=int(time.time()), model=model, data=data, **_look(result.images, body))
+        images = Images(
+            created=int(time.time()),
+            model=options.model_name,
+            data=data,
+            warnings=_warnings(result, options),
+            **_look(result.images, body),
+        )
         return images.model_dump_json(exclude_none=True)
 
     return await asyncio.to_thread(render)
 
 
 async def events(
-    job: AsyncJob, body: ImageRequest, model: str, explain: Callable[[Exception], ApiError]
+    job: AsyncJob, body: ImageRequest, options: HttpOptions, explain: Callable[[Exception], ApiError]
 ) -> AsyncIterator[str]:
     """Server-sent events: partial images of the first output, then one `completed` for each output."""
     previews = 0
@@ -54,10 +63,17 @@ async def events(
                 )
                 previews += 1
         result = await job.result()
+        shared: dict[str, Any] = {"model": options.model_name, "usage": _NO_USAGE}
+        if warnings := _warnings(result, options):
+            shared["warnings"] = warnings
         for picture, seed in zip(result.images, result.seeds, strict=True):
-            yield await asyncio.to_thread(_event, "completed", picture, body, model=model, usage=_NO_USAGE, seed=seed)
+            yield await asyncio.to_thread(_event, "completed", picture, body, seed=seed, **shared)
     except Exception as error:  # the status has been sent
         yield f"event: error\ndata: {explain(error).as_json()}\n\n"
+
+
+def _warnings(result: Result, options: HttpOptions) -> list[str] | None:
+    return [without_paths(warning, options.loras) for warning in result.warnings] or None
 
 
 def _event(stage: str, picture: Image.Image, body: ImageRequest, **fields: Any) -> str:

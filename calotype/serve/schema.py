@@ -93,6 +93,7 @@ class Images(Look):
     created: int
     model: str
     data: list[Picture]
+    warnings: list[str] | None = None
 
 
 class Model(BaseModel):

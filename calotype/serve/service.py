@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import signal
 import time
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 
 from calotype.client import AsyncClient
-from calotype.errors import CalotypeError
+from calotype.errors import CalotypeError, InvalidRequestError
 from calotype.logs import get_logger
 
 logger = get_logger(__name__)
@@ -30,9 +31,13 @@ class FrontEnd(Protocol):
 
 
 class Service:
-    """Owns the client that started the engine. Made inside the event loop that runs it."""
+    """Owns the client that started the engine. Made inside the event loop that runs it.
 
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
+    It is ready only once the engine has found that it can use each of `loras`, and stops if it cannot.
+    """
+
+    def __init__(self, model: str, options: dict[str, Any], loras: Iterable[str] = ()) -> None:
+        self._loras = loras
         self.state: State = "loading"
         self.client = AsyncClient(model, **options)
         self._asking: asyncio.Task[dict[str, Any] | None] | None = None
@@ -98,12 +103,25 @@ class Service:
     async def _follow_engine(self) -> None:
         with contextlib.suppress(CalotypeError):  # `wait_closed` gives the same cause
             await self.client
+            if not await self._can_use_loras():
+                self.state = "failed"
+                self._asked_to_stop.set()
+                return
             self.state = "ready"
             with contextlib.suppress(OSError):  # the log's disk may be full
                 print("Ready.", flush=True)
         cause = await self.client.wait_closed()
         self.state = "failed"
         logger.error("the engine has failed: %s", cause)
+
+    async def _can_use_loras(self) -> bool:
+        try:
+            for path in self._loras:
+                await self.client._control("check_lora", path)
+        except (InvalidRequestError, RuntimeError) as error:
+            logger.error("%s", error)
+            return False
+        return True
 
     async def _drain(self, front_end: FrontEnd | None) -> None:
         with contextlib.suppress(CalotypeError):  # an engine that has ended has nothing left to finish

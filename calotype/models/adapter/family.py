@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import dataclasses
-import inspect
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +12,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from calotype.errors import GenerationError, InvalidRequestError, describe
+from calotype.errors import GenerationError, InvalidRequestError
+from calotype.inputs import arguments as checks
 from calotype.loader.components import Loader
+from calotype.loader.lora.converter import Converter
+from calotype.loader.solvers import requested_solver
 from calotype.models.adapter import hints, opening
+from calotype.models.adapter.loras import PipelineLoRAs, needs_own_loader
 from calotype.models.adapter.plan import OWN, PipelineCall
 from calotype.models.adapter.progress import StepCounter
 from calotype.models.adapter.source import Signature
@@ -40,7 +43,8 @@ class DiffusersAdapter(WholeFamily):
         super().__init__(loader)
         self._pipelines = opening.open_pipelines(loader)
         self._report = opening.describe_pipelines(self._pipelines)
-        self._loras: tuple[LoRAFile, ...] = ()
+        own = self._pipelines[OWN]
+        self._own_loader = PipelineLoRAs(own) if needs_own_loader(own) else None
         components = self._pipelines[OWN].components
         self.parts = nn.ModuleDict({name: part for name, part in components.items() if isinstance(part, nn.Module)})
         if (decoder := dict(self.parts.named_modules()).get("vae.decoder")) is not None:
@@ -50,7 +54,24 @@ class DiffusersAdapter(WholeFamily):
         return dataclasses.asdict(self._report)
 
     def clear_caches(self) -> None:
-        self._use_loras(())
+        self.use_loras(())
+
+    def lora_components(self) -> dict[str, nn.Module]:
+        return dict(self.parts.items())
+
+    def lora_converter(self) -> Converter | None:
+        pipeline = self._pipelines[OWN]
+        if not hasattr(pipeline, "lora_state_dict"):
+            return None
+        options = {"unet_config": self.parts["unet"].config} if "unet" in self.parts else {}
+        return functools.partial(pipeline.lora_state_dict, **options)
+
+    def use_loras(self, files: tuple[LoRAFile, ...]) -> list[str]:
+        if self._own_loader is not None:
+            return self._own_loader.activate(files)
+        if {file.fingerprint for file in files} != {file.fingerprint for file in self.lora_cache.active}:
+            self.lora_cache.clear()  # nothing here plans memory, so only the files in use are held
+        return super().use_loras(files)
 
     def generate(
         self,
@@ -74,7 +95,9 @@ class DiffusersAdapter(WholeFamily):
                 )
                 calls.setdefault(tuple(key), []).append(Row(state, seed, ready | own))
 
-        self._use_loras(first.loras)
+        warnings = self.use_loras(self._scaled_loras(first))
+        for state in states:
+            state.warn(*warnings)
         counter = StepCounter(on_step, len(calls), first.sampling.num_steps)
         outputs: dict[DiffusionRequestState, list[Any]] = {state: [] for state in states}
         with self._vae_settings(tiling=bool(first.sampling.vae_tiling)):
@@ -83,6 +106,14 @@ class DiffusersAdapter(WholeFamily):
                     outputs[row.state].append(output)
         stack: Any = torch.stack if isinstance(outputs[first][0], Tensor) else np.stack
         return [Decoded(signature.kind, stack(outputs[state]), self._rate(first, signature)) for state in states]
+
+    def _scaled_loras(self, state: DiffusionRequestState) -> tuple[LoRAFile, ...]:
+        """With the further scale among the attention's options, which a pipeline applies only to peft's layers."""
+        scale = 1.0
+        for name, options in state.arguments(PipelineCall).arguments.items():
+            if self._own_loader is None and name.endswith("attention_kwargs") and options.get("scale") is not None:
+                scale = checks.number()(f"the scale in {name}", options["scale"])
+        return tuple(dataclasses.replace(file, scale=file.scale * scale) for file in state.loras)
 
     def _prepare_input(self, name: str, value: Any, signature: Signature) -> Any:
         if isinstance(value, list):
@@ -99,7 +130,9 @@ class DiffusersAdapter(WholeFamily):
         output_type = rows[0].state.sampling.output_type
         pipeline = copy.copy(self._pipelines[call.task])  # so that a call that is cut short leaves nothing behind
         if "scheduler" in pipeline.components:
-            pipeline.scheduler = copy.deepcopy(pipeline.scheduler)
+            pipeline.scheduler = requested_solver(
+                pipeline.scheduler, call.scheduler, call.flow_shift, rows[0].state.warn, is_native=False
+            )
         arguments = {
             name: tuple(value) if isinstance(value, list) and hints.is_tuple(signature.types[name]) else value
             for name, value in copy.deepcopy(call.arguments).items()
@@ -163,37 +196,6 @@ class DiffusersAdapter(WholeFamily):
                 vae.disable_tiling()
             if vae.dtype != dtype:  # SDXL widens its VAE to decode, and does not go back after a failure
                 vae.to(dtype)
-
-    def _use_loras(self, loras: tuple[LoRAFile, ...]) -> None:
-        """One set is loaded at a time, through the pipeline's own loader."""
-        if loras == self._loras:
-            return
-        pipeline = self._pipelines[OWN]
-        names = [f"lora{index}" for index in range(len(loras))]
-        with torch.inference_mode(False), torch.no_grad():  # weights must stay ordinary tensors
-            _unload_loras(pipeline)
-            self._loras = ()
-            try:
-                for name, path in zip(names, (Path(lora.path) for lora in loras), strict=True):
-                    if path.suffix != ".safetensors":
-                        raise ValueError("only .safetensors files are read")
-                    pipeline.load_lora_weights(
-                        str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True
-                    )
-                    if not any(name in loaded for loaded in pipeline.get_list_adapters().values()):
-                        raise ValueError("it matches no layer of this model")
-            except Exception as error:  # the converters raise whatever they stumble on
-                _unload_loras(pipeline)
-                raise InvalidRequestError(f"cannot use the LoRA {path} ({describe(error)})") from error
-            if loras:
-                pipeline.set_adapters(names, [lora.scale for lora in loras])
-            self._loras = loras
-
-
-def _unload_loras(pipeline: Any) -> None:
-    restores = "reset_to_overwritten_params"  # some FLUX.1 adapters widen the base layers
-    offered = inspect.signature(pipeline.unload_lora_weights).parameters
-    pipeline.unload_lora_weights(**{restores: True} if restores in offered else {})
 
 
 def _check_decoded(decoder: nn.Module, inputs: Any, pixels: Any) -> None:

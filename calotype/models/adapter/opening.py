@@ -1,10 +1,15 @@
 """Opening a diffusers pipeline and learning what it can do. Pipelines share no interface, so this has to probe."""
 
 import ast
+import contextlib
 import dataclasses
 import inspect
+import json
 import math
 import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -13,7 +18,10 @@ import transformers
 from torch import nn
 
 from calotype.errors import InvalidRequestError, describe
+from calotype.inputs.checkpoint import INDEX_FILE, Checkpoint
+from calotype.inputs.tokenizer import require_sentencepiece
 from calotype.loader.components import Loader, pipeline_class, require_vocabulary
+from calotype.models.adapter.loras import needs_own_loader
 from calotype.models.adapter.plan import OWN, Report
 from calotype.models.adapter.source import Signature, read_call
 
@@ -37,26 +45,20 @@ def open_pipelines(loader: Loader) -> dict[str, Any]:
 
 def _open(loader: Loader) -> Any:
     checkpoint = loader.checkpoint
-    parts = {}
     try:
-        for name in filter(checkpoint.has, checkpoint.index):
-            library, class_name = checkpoint.index[name]
-            if library not in ("diffusers", "transformers") or "Extractor" in class_name:  # diffusers renames those
-                continue
-            stock = loader.stock_class(name)
-            if issubclass(stock, nn.Module):
-                parts[name] = loader.model(name)  # diffusers would leave missing tensors random
-            elif "video_processor" in inspect.signature(stock.__init__).parameters:
-                parts[name] = _without_video(stock).from_pretrained(checkpoint.locate(name))
+        parts = _load_parts(dataclasses.replace(loader, generates_text=True))
         loader.announce("loading the pipeline")
-        pipeline = pipeline_class(checkpoint.pipeline).from_pretrained(
-            checkpoint.path,
-            dtype=loader.dtype,
-            use_safetensors=True,
-            local_files_only=True,
-            trust_remote_code=loader.config.trust_remote_code,
-            **parts,
-        )
+        others = [checkpoint.entry(name) for name in checkpoint.component_names() if name not in parts]
+        with _as_one_folder(checkpoint) as folder:
+            pipeline = pipeline_class(checkpoint.pipeline).from_pretrained(
+                folder,
+                dtype=loader.dtype,
+                variant=next((entry.variant for entry in others if entry and entry.variant), None),
+                use_safetensors=True,
+                local_files_only=True,
+                trust_remote_code=loader.config.trust_remote_code,
+                **parts,
+            )
     except (InvalidRequestError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # each library has its own types for a bad file
@@ -68,6 +70,40 @@ def _open(loader: Loader) -> Any:
         if isinstance(part, transformers.PreTrainedTokenizerBase):
             require_vocabulary(part, checkpoint.locate(name))
     return pipeline.to(loader.weights_device)
+
+
+def _load_parts(loader: Loader) -> dict[str, Any]:
+    """The components that diffusers would load less strictly, or not at all."""
+    checkpoint = loader.checkpoint
+    parts = {}
+    for name in checkpoint.component_names():
+        library, class_name = checkpoint.index[name]
+        require_sentencepiece(checkpoint.locate(name))
+        if library in ("diffusers", "transformers") and "Extractor" not in class_name:  # diffusers renames those
+            stock = loader.stock_class(name)
+            if issubclass(stock, nn.Module):
+                parts[name] = loader.model(name)  # diffusers would leave missing tensors random
+            elif "video_processor" in inspect.signature(stock.__init__).parameters:
+                parts[name] = _without_video(stock).from_pretrained(checkpoint.locate(name))
+        if checkpoint.single_file(name) and name not in parts:
+            raise InvalidRequestError(f"the {name}, a {class_name}, can be replaced only by a folder")
+    return parts
+
+
+@contextlib.contextmanager
+def _as_one_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+    """diffusers opens only a folder that has a plain index and all components. So one is made of links, if need be."""
+    if not checkpoint.components and not checkpoint.is_modular:
+        yield checkpoint.path
+        return
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / INDEX_FILE).write_text(json.dumps(checkpoint.index))
+        for component in checkpoint.component_names():
+            (folder / component).symlink_to(checkpoint.locate(component))
+        for code in checkpoint.path.glob("*.py"):
+            (folder / code.name).symlink_to(code)
+        yield folder
 
 
 def _without_video(processor: Any) -> Any:
@@ -87,7 +123,8 @@ def describe_pipelines(pipelines: dict[str, Any]) -> Report:
     patch = _find(own, "transformer.config.patch_size")
     patch = patch[-1] if isinstance(patch, list | tuple) else patch
     side = _number(own, "default_sample_size", "unet.config.sample_size", "transformer.config.sample_size")
-    why_no_lora = None if diffusers.utils.is_peft_available() else "its loader needs `pip install peft`"
+    lacks_peft = needs_own_loader(own) and not diffusers.utils.is_peft_available()
+    why_no_lora = "its loader needs `pip install peft`" if lacks_peft else None
     return Report(
         {task: _signature(pipeline) for task, pipeline in pipelines.items()},
         side_multiple=math.lcm(stride * (patch or 1), _number(own, "image_processor.config.vae_scale_factor")),

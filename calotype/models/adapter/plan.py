@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,6 +17,7 @@ from calotype.inputs.arguments import Check, Parameter
 from calotype.inputs.call import Call, ReadArray
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.planner import Capabilities, Layout, Planner
+from calotype.inputs.weight_files import refuse_other_formats
 from calotype.models.adapter import hints
 from calotype.models.adapter.source import Signature, find_call
 from calotype.request import DiffusionRequest
@@ -55,6 +57,8 @@ class PipelineCall:
     texts: dict[str, str]
     tokens: int
     may_batch: bool
+    scheduler: str | None = None
+    flow_shift: float | None = None
 
 
 class AdapterPlanner(Planner):
@@ -161,6 +165,8 @@ class AdapterPlanner(Planner):
         types = ("np", "pt", "latent") if call.kind == "audios" else ("pil", "np", "pt", "latent")
         usual = call.defaults.get("output_type")
         parameters = super().all_parameters()
+        if self.checkpoint.has("scheduler"):  # an argument of the pipeline's own keeps its name
+            parameters |= {name: own for name, own in self.solver_parameters().items() if name not in self._types}
         parameters["output_type"] = Parameter(checks.choice(*types), usual if usual in types else types[0])
         refusals = {
             "quality": "it needs a native family",
@@ -195,7 +201,7 @@ class AdapterPlanner(Planner):
         sampling = planned.sampling_params
         planned.plan = dataclasses.replace(planned.plan, step_tokens=call.tokens * len(sampling.seeds))
         alone = None if call.may_batch else request.request_id
-        shared = repr(sorted(call.arguments.items()))
+        shared = repr((sorted(call.arguments.items()), call.scheduler, call.flow_shift))
         planned.batch_compatibility_key = (alone, shared, sampling.vae_tiling, *sorted(call.texts))
         return planned
 
@@ -222,7 +228,10 @@ class AdapterPlanner(Planner):
             texts["prompt"] = request.prompt
         # What a list of pictures or embeddings means differs by pipeline, so requests that bring some run alone.
         may_batch = self.config.request_batching and request.inputs.keys() <= {"latents"}
-        return Layout([], details=vars(PipelineCall(self._task, changed, texts, self._tokens(call), may_batch)))
+        solver = {name: values.get(name) for name in self.solver_parameters() if name not in self._types}
+        return Layout(
+            [], details=vars(PipelineCall(self._task, changed, texts, self._tokens(call), may_batch, **solver))
+        )
 
     def _check_inputs(self, call: Call) -> None:
         for name in call.request.inputs:
@@ -269,15 +278,11 @@ def _check_files(checkpoint: Checkpoint, config: DiffusionConfig) -> None:
     for component, entry in checkpoint.index.items():
         if component.startswith("_") or not checkpoint.has(component) or not all(isinstance(s, str) for s in entry):
             continue
-        folder = checkpoint.path / component
+        folder = checkpoint.locate(component)
         if not folder.is_dir():
             raise InvalidRequestError(f"{folder} is missing; download the whole checkpoint again")
-        suffixes = {path.suffix for path in folder.iterdir()}
-        if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth", ".ckpt"}:
-            raise InvalidRequestError(
-                f"{folder} holds pickled weights, which can run code when read; if you trust them, load the "
-                "pipeline with diffusers and write it as safetensors with save_pretrained()"
-            )
+        if not checkpoint.single_file(component):
+            refuse_other_formats(os.listdir(folder), folder)
         code += [path for path in [folder / f"{entry[0]}.py"] if path.is_file()]
     if code and not config.trust_remote_code:
         raise InvalidRequestError(

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
+from calotype.inputs.arguments import Parameter
 from calotype.inputs.call import Call
 from calotype.inputs.planner import Reading
 from calotype.models.wan.plan import VideoArguments, WanConfig, WanPlanner
@@ -41,6 +42,10 @@ class AnyFlowPlanner(WanPlanner):
     def read_checkpoint(self) -> None:
         super().read_checkpoint()
         self._model = self.checkpoint.settings(AnyFlowConfig, "transformer")
+
+    def solver_parameters(self) -> dict[str, Parameter]:
+        """The model is trained for its own solver, which tells it where each step is to end."""
+        return {"flow_shift": super().solver_parameters()["flow_shift"]}
 
     def warmup_arguments(self) -> dict[str, Any]:
         partition = [1] * (self._model.full_chunk_limit + 1)  # the last of them has a coarse history

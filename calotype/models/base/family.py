@@ -1,6 +1,7 @@
 """The half of a family that runs on the workers."""
 
 import copy
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,13 @@ from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch, Segment
 from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
-from calotype.loader.lora import Complain, LoRATensors, read_factors
+from calotype.loader.lora.cache import LoRACache
+from calotype.loader.lora.converter import Converter
 from calotype.loader.solvers import begin_at, take_step
 from calotype.models.base.autoencoder import private_copy
 from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import MediaKind
+from calotype.request import LoRAFile
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Family(nn.Module):
         self.device = loader.device
         self.dtype = loader.dtype
         self.stage_durations: dict[str, float] = {}
+        self.lora_cache = LoRACache(loader, self.lora_components, self.lora_converter)
 
     def attention_layers(self) -> dict[str, AttentionLayer]:
         return {}
@@ -50,6 +54,18 @@ class Family(nn.Module):
 
     def clear_caches(self) -> None:
         """Forget whatever earlier requests left."""
+
+    def lora_components(self) -> dict[str, nn.Module]:
+        """The models that LoRAs may adapt, by their names in the checkpoint."""
+        return {}
+
+    def lora_converter(self) -> Converter | None:
+        """What knows the names that trainers give to their layers, if no table here does."""
+        return None
+
+    def use_loras(self, files: tuple[LoRAFile, ...]) -> list[str]:
+        """Compute with exactly these from now on. Returns the warnings about them."""
+        return self.lora_cache.activate(files)
 
 
 class WholeFamily(Family, ABC):
@@ -74,7 +90,7 @@ class NativeFamily(Family, ABC):
     """
 
     lora_loader: ClassVar[str | None] = None
-    """The name of the diffusers mixin that reads this family's LoRA files."""
+    """The name of a diffusers mixin that knows the trainers' names for this family's layers."""
 
     output_kind: ClassVar[MediaKind] = "images"
     frame_rate: float | None = None
@@ -130,18 +146,17 @@ class NativeFamily(Family, ABC):
         positive, negative = predictions
         return negative + self.guidance_scale(state) * (positive - negative)
 
-    def read_lora(self, path: str, warn: Complain) -> LoRATensors:
-        """By default, a file that cannot be applied whole is refused."""
-        if self.lora_loader is None:
-            raise ValueError(f"{type(self).__name__} takes no LoRAs")
-        return LoRATensors(read_factors(path, self.lora_loader))
-
     def lora_components(self) -> dict[str, nn.Module]:
-        """The models that LoRAs may adapt, by their names in the checkpoint.
-
-        An encoder among them must have `state.loras` in the key of whatever is `cached` of it.
-        """
         return dict(self.transformers.items())
+
+    def lora_converter(self) -> Converter | None:
+        if self.lora_loader is None:
+            return None
+        return getattr(importlib.import_module("diffusers.loaders"), self.lora_loader).lora_state_dict
+
+    def solver_for(self, state: DiffusionRequestState) -> Any:
+        """A fresh solver."""
+        return copy.deepcopy(self.solver)
 
     def prefix_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:
         """The tokens that a sequence stores in pages. Asked for only when some must be written."""
@@ -180,7 +195,7 @@ class NativeFamily(Family, ABC):
     def begin_chunk(self, state: DiffusionRequestState) -> None:
         """Set the latents and a fresh schedule. A chunked family picks the chunk's own latents after this."""
         state.latents = state.encoded["latents"]
-        state.scheduler = copy.deepcopy(self.solver)
+        state.scheduler = self.solver_for(state)
         self.set_timesteps(state, state.scheduler)
         state.timesteps = list(state.scheduler.timesteps)  # read several times a step, which a list makes cheap
         state.step_index = state.step_in_chunk = state.sampling.step_index
@@ -248,6 +263,7 @@ class NativeFamily(Family, ABC):
 
     def cached(self, key: Hashable, encode: Callable[[], Tensor]) -> Tensor:
         """An encoding by its content's `key`. Nobody may modify the result."""
+        key = (key, self.lora_cache.of_encoders)
         encoding = self._encodings.get(key)
         if encoding is None:
             encoding = encode()

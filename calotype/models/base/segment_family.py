@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from calotype.errors import InvalidRequestError
 from calotype.layers.batch import Segment
 from calotype.layers.positions import patchify, positions_of
 from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
-from calotype.loader.solvers import set_flow_timesteps, shift_by_tokens
+from calotype.loader.solvers import requested_solver, set_flow_timesteps, shift_by_tokens
 from calotype.loader.weights import Weights
 from calotype.models.base.autoencoder import Autoencoder, private_copy
 from calotype.models.base.family import Decoded, NativeFamily
@@ -35,6 +36,8 @@ class SegmentFamily(NativeFamily):
     patch: tuple[int, ...] = (1, 1)
     latent_dtype: torch.dtype | None = None
     """That of the noise and the solver, if not the model's."""
+    solvers_space_flow_sigmas = False
+    """Whether a solver with `use_flow_sigmas` spaces its own steps, where others get evenly spaced sigmas."""
     autoencoder: Autoencoder
 
     def __init__(self, loader: Loader) -> None:
@@ -112,6 +115,11 @@ class SegmentFamily(NativeFamily):
         drawn["latents"] = self.initial_latents(state, inputs)
         return drawn
 
+    def lora_components(self) -> dict[str, nn.Module]:
+        """With the encoders that are kept under their names in the checkpoint."""
+        encoders = {name: model for name, model in self.named_children() if name.startswith("text_encoder")}
+        return super().lora_components() | encoders
+
     # Encoding.
 
     def encode(self, state: DiffusionRequestState, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -125,7 +133,7 @@ class SegmentFamily(NativeFamily):
                 encoded |= self._embed(f"{prefix}prompt_embeds", branch.prompt, branch.seen_pictures, inputs, pictures)
             if branch.pooled is not None:
                 name = f"{prefix}pooled_prompt_embeds"
-                encoded[name] = self._embed_pooled(state, branch.pooled, inputs.get(name))
+                encoded[name] = self._embed_pooled(branch.pooled, inputs.get(name))
             for segment in missing:
                 if isinstance(segment, Picture) and segment.name not in encoded:
                     encode = functools.partial(self.encode_picture, state, segment, pictures)
@@ -160,10 +168,10 @@ class SegmentFamily(NativeFamily):
             embeds = torch.nn.functional.pad(embeds, (0, 0, 0, prompt.length - len(embeds)))
         return {name: embeds}
 
-    def _embed_pooled(self, state: DiffusionRequestState, prompt: Prompt, given: Any) -> Tensor:
+    def _embed_pooled(self, prompt: Prompt, given: Any) -> Tensor:
         if prompt.given:
             return self._take(given)
-        return self.cached(("pooled", prompt, state.loras), lambda: self.encode_pooled(prompt))
+        return self.cached(("pooled", prompt), lambda: self.encode_pooled(prompt))
 
     def _take(self, given: Any) -> Tensor:
         """A caller's tensor or array, without its batch axis."""
@@ -189,8 +197,15 @@ class SegmentFamily(NativeFamily):
         grids: list[Grid] = [*state.first_branch.pictures, state.first_branch.target]
         state.img_shapes = [grid.shape for grid in grids]
 
+    def solver_for(self, state: DiffusionRequestState) -> Any:
+        asked = state.sampling.extra_args
+        solver = requested_solver(self.solver, asked.get("scheduler"), asked.get("flow_shift"), state.warn)
+        if solver.order > self.solver.order:
+            raise InvalidRequestError(f"{asked['scheduler']} takes two forwards a step, so it needs family='diffusers'")
+        return solver
+
     def set_timesteps(self, state: DiffusionRequestState, solver: Any) -> None:
-        set_flow_timesteps(solver, state.sampling, self.shift(state, solver))
+        set_flow_timesteps(solver, state.sampling, self.shift(state, solver), self.solvers_space_flow_sigmas)
 
     def begin_chunk(self, state: DiffusionRequestState) -> None:
         super().begin_chunk(state)

@@ -90,6 +90,8 @@ class DiffusionRequestState:
 
     plan: Plan = field(default_factory=Plan)
     loras: tuple[LoRAFile, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+    """For the caller. Each stands once, however often the request is encoded."""
     encoded: dict[str, Tensor] = field(default_factory=dict)
     """What the family's `encode` returned."""
     stored: dict[int | str, int] = field(default_factory=dict)
@@ -148,6 +150,9 @@ class DiffusionRequestState:
         if self.chunk_num_steps is None:
             return self.denoise_completed
         return self.chunk_index >= self.total_chunks
+
+    def warn(self, *messages: str) -> None:
+        self.warnings += [message for message in messages if message not in self.warnings]
 
     def embeds(self, branch: int) -> Tensor | None:
         """The text embedding of a guidance branch."""

@@ -6,17 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calotype.layers.linear import make_adaptable
 from calotype.layers.positions import patchify
 from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
-from calotype.loader.lora import Complain, LoRATensors
 from calotype.logs import get_logger
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
-from calotype.models.flux.lora import read_flux_lora
 from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.segments import Prompt, SegmentSpec
@@ -27,35 +24,28 @@ logger = get_logger(__name__)
 class Flux(SegmentFamily):
     channels = LATENT_CHANNELS
     patch = (2, 2)
+    solvers_space_flow_sigmas = True
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self.in_channels = self.load_transformer(loader, FluxTransformer, FluxConfig).in_channels
-        self.clip = nn.Identity()  # on the ranks that encode nothing
+        self.load_transformer(loader, FluxTransformer, FluxConfig)
         if loader.is_leader:
             self.clip_tokenizer = loader.tokenizer("tokenizer")
             self.t5_tokenizer = loader.tokenizer("tokenizer_2")
-            self.clip = loader.model("text_encoder")
-            make_adaptable(getattr(self.clip, "text_model", self.clip))  # releases of transformers differ in this
-            self.t5 = loader.model("text_encoder_2")
+            self.text_encoder = loader.model("text_encoder")
+            self.text_encoder_2 = loader.model("text_encoder_2")
             self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
-
-    def read_lora(self, path: str, warn: Complain) -> LoRATensors:
-        return read_flux_lora(path, self.in_channels, warn)
-
-    def lora_components(self) -> dict[str, nn.Module]:
-        return super().lora_components() | {"text_encoder": self.clip}
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """Neither the encoder nor the transformer masks the padding, so its length changes the picture."""
         if len(self.t5_tokenizer.encode(prompt.text, verbose=False)) > prompt.length:
             logger.warning("a prompt is cut to max_sequence_length=%d tokens", prompt.length)
         ids = self._token_ids(self.t5_tokenizer, prompt.text, prompt.length)
-        return self.t5(ids).last_hidden_state[0].to(self.dtype)
+        return self.text_encoder_2(ids).last_hidden_state[0].to(self.dtype)
 
     def encode_pooled(self, prompt: Prompt) -> Tensor:
         ids = self._token_ids(self.clip_tokenizer, prompt.text, self.clip_tokenizer.model_max_length)
-        return self.clip(ids).pooler_output[0]
+        return self.text_encoder(ids).pooler_output[0]
 
     def _token_ids(self, tokenizer: Any, text: str, length: int) -> Tensor:
         tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")

@@ -107,6 +107,8 @@ class _Flux1Planner(SegmentPlanner[A]):
         call.refuse(_IP_ADAPTER_INPUTS, "needs an IP-Adapter, and none is loaded")
         if arguments.guidance_scale and call.has("guidance_scale") and not self._model.guidance_embeds:
             call.warn("guidance_scale has no effect: this checkpoint embeds no guidance")
+        if not self._model.guidance_embeds:
+            self.warn_of_default_steps(call, made_for=4)
         if arguments.guidance_scale is None:
             arguments.guidance_scale = guidance
         if arguments.joint_attention_kwargs:

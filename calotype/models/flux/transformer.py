@@ -8,7 +8,7 @@ from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import Block, Condition
 from calotype.layers.mlp import gelu
 from calotype.layers.transformer import Transformer
-from calotype.loader.names import BlockLoader
+from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.flux.plan import FluxConfig
 

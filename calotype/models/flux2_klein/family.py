@@ -11,7 +11,7 @@ from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
-from calotype.models.flux2_klein.plan import STRIDE, TEXT_LAYERS, KleinArguments, KleinConfig
+from calotype.models.flux2_klein.plan import TEXT_LAYERS, KleinArguments, KleinConfig, stride_of
 from calotype.models.flux2_klein.transformer import KleinTransformer
 from calotype.segments import Prompt
 
@@ -19,7 +19,7 @@ from calotype.segments import Prompt
 class Klein(SegmentFamily):
     """Both variants. They differ only in where their planners put the references."""
 
-    lora_loader = "Flux2LoraLoaderMixin"
+    solvers_space_flow_sigmas = True
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -30,7 +30,7 @@ class Klein(SegmentFamily):
                 self.text_encoder.norm = nn.Identity()  # it belongs to the last layer's state alone
             vae = speed_up_vae(loader.model("vae"), self.device)
             std = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
-            self.autoencoder = Autoencoder(vae, (2, 2), STRIDE, (vae.bn.running_mean, std))
+            self.autoencoder = Autoencoder(vae, (2, 2), stride_of(loader.checkpoint), (vae.bn.running_mean, std))
         self.channels = self.load_transformer(loader, KleinTransformer, KleinConfig).in_channels
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
 from calotype.inputs.call import Call, InputPicture
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.segment_planner import SegmentPlanner
 from calotype.inputs.tokenizer import TextTokenizer
 from calotype.segments import Branch, Picture, Prompt, SegmentSpec, Target, Text
 
-STRIDE = 16
 TEXT_LAYERS = (9, 18, 27)
 """The encoder's hidden states that make up the text embedding. Deeper layers are not kept."""
 
@@ -50,6 +50,10 @@ class EncoderConfig(Struct):
     num_hidden_layers: int
 
 
+class VaeConfig(Struct):
+    block_out_channels: tuple[int, ...] = (128, 256, 512, 512)
+
+
 class KleinIndex(Struct):
     is_distilled: bool = False
 
@@ -68,6 +72,11 @@ class KleinArguments(KleinKVArguments):
     guidance_scale: float = 4.0
 
 
+def stride_of(checkpoint: Checkpoint) -> int:
+    """The pixels along a token's side: the VAE halves them between its levels, and a token is 2x2 latents."""
+    return 2 ** len(checkpoint.settings(VaeConfig, "vae").block_out_channels)
+
+
 class KleinKVPlanner(SegmentPlanner[KleinKVArguments]):
     family = "calotype.models.flux2_klein.family.Klein"
     arguments = KleinKVArguments
@@ -79,6 +88,7 @@ class KleinKVPlanner(SegmentPlanner[KleinKVArguments]):
         self._encoder = self.checkpoint.settings(EncoderConfig, "text_encoder")
         self._is_distilled = self.checkpoint.settings(KleinIndex).is_distilled
         self._tokenizer = TextTokenizer(self.checkpoint, "tokenizer")
+        self.side_multiple = stride_of(self.checkpoint)
         self.heads = self._model.num_attention_heads
         self.mlp_widths = (self._model.inner,)
         self.text_width = self._model.joint_attention_dim
@@ -87,11 +97,12 @@ class KleinKVPlanner(SegmentPlanner[KleinKVArguments]):
         return super().warmup_arguments() | {"max_sequence_length": 64}  # room for the chat template
 
     def describe(self, call: Call, arguments: KleinKVArguments) -> list[Branch]:
-        references = [_reference(picture, index) for index, picture in enumerate(call.pictures("image"))]
-        rows, columns = references[0].shape if references else (_USUAL_SIDE // STRIDE,) * 2
-        arguments.height = arguments.height or rows * STRIDE
-        arguments.width = arguments.width or columns * STRIDE
-        target = Target(origin=(0, 0, 0, 0), shape=(arguments.height // STRIDE, arguments.width // STRIDE))
+        stride = self.side_multiple
+        references = [_reference(picture, index, stride) for index, picture in enumerate(call.pictures("image"))]
+        rows, columns = references[0].shape if references else (_USUAL_SIDE // stride,) * 2
+        arguments.height = arguments.height or rows * stride
+        arguments.width = arguments.width or columns * stride
+        target = Target(origin=(0, 0, 0, 0), shape=(arguments.height // stride, arguments.width // stride))
         self.check_latents(call, self._model.in_channels, *target.shape)
 
         texts = [call.request.prompt]
@@ -130,6 +141,11 @@ class KleinPlanner(KleinKVPlanner):
     input_names = KleinKVPlanner.input_names | {"negative_prompt_embeds"}
     stores_kv = False
 
+    def describe(self, call: Call, arguments: KleinKVArguments) -> list[Branch]:
+        if self._is_distilled and not self.stores_kv:
+            self.warn_of_default_steps(call, made_for=4)
+        return super().describe(call, arguments)
+
     def _is_guided(self, call: Call, arguments: KleinArguments) -> bool:
         wanted = arguments.guidance_scale > 1
         if wanted and not self._is_distilled:
@@ -139,7 +155,22 @@ class KleinPlanner(KleinKVPlanner):
         return False
 
 
-def _reference(picture: InputPicture, index: int) -> Picture:
+class NamedKVArguments(KleinArguments):
+    num_inference_steps: int = 4
+
+
+class NamedKVPlanner(KleinPlanner):
+    """For KV weights whose index names the plain pipeline. It still takes the plain pipeline's arguments."""
+
+    arguments = NamedKVArguments
+    stores_kv = True
+
+    def read_checkpoint(self) -> None:
+        super().read_checkpoint()
+        self._is_distilled = True
+
+
+def _reference(picture: InputPicture, index: int, stride: int) -> Picture:
     """A large picture shrinks to the usual area."""
     shorter, longer = sorted([picture.height, picture.width])
     if shorter < _LEAST_REFERENCE_SIDE or longer > _MOST_ASPECT_RATIO * shorter:
@@ -151,5 +182,5 @@ def _reference(picture: InputPicture, index: int) -> Picture:
     height = int(picture.height * scale)
     width = int(picture.width * scale)
     origin = ((index + 1) * _REFERENCE_SPACING, 0, 0, 0)
-    shape = (height // STRIDE, width // STRIDE)
+    shape = (height // stride, width // stride)
     return Picture(index=index, key=picture.key, size=(height, width), mode=None, origin=origin, shape=shape)

@@ -9,7 +9,7 @@ from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import JOINT, Block, Condition, ParallelBlock, split_modulation
 from calotype.layers.mlp import SwiGLU
 from calotype.layers.transformer import Transformer
-from calotype.loader.names import BlockLoader
+from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.flux2_klein.plan import KleinConfig
 

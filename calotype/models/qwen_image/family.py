@@ -15,7 +15,6 @@ from calotype.segments import Prompt
 
 
 class QwenImage(SegmentFamily):
-    lora_loader = "QwenImageLoraLoaderMixin"
     patch = (1, 1, 1)
 
     def __init__(self, loader: Loader) -> None:

@@ -35,6 +35,11 @@ class QwenConfig(Struct):
     causal_condition: bool = True
 
 
+class VaeConfig(Struct):
+    dim_mult: tuple[int, ...] = (1, 2, 4, 8, 8)
+    patch_size: int | None = None
+
+
 class QwenIndex(Struct):
     sample_sigmas: list[float] | None = None
 
@@ -60,6 +65,12 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
 
     def read_checkpoint(self) -> None:
         self._model = self.checkpoint.settings(QwenConfig, "transformer")
+        vae = self.checkpoint.settings(VaeConfig, "vae")
+        if (stride := 2 ** (len(vae.dim_mult) - 1) * (vae.patch_size or 1)) != STRIDE:
+            raise InvalidRequestError(
+                f"the VAE in {self.checkpoint.locate('vae')} has a stride of {stride}, and the text encoder's "
+                f"view of a picture needs {STRIDE}"
+            )
         self._fixed_sigmas = self.checkpoint.settings(QwenIndex).sample_sigmas
         self._tokenizer = TextTokenizer(self.checkpoint, "processor")
         system = self._tokenizer.chat([{"role": "system", "content": [{"type": "text", "text": _SYSTEM_PROMPT}]}])

@@ -9,7 +9,7 @@ from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import JOINT, Condition, Modulation, SingleStreamBlock
 from calotype.layers.mlp import gelu
 from calotype.layers.transformer import Transformer
-from calotype.loader.names import BlockLoader
+from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.qwen_image.plan import QwenConfig
 

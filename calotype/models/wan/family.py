@@ -21,7 +21,6 @@ from calotype.segments import Prompt
 class Wan(SegmentFamily):
     """`expand_timesteps` needs no code: from text alone, it gives every token the same timestep."""
 
-    lora_loader = "WanLoraLoaderMixin"
     output_kind = "frames"
     latent_dtype: torch.dtype | None = torch.float32
     transformer_class: Callable[..., WanTransformer] = WanTransformer

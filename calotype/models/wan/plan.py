@@ -9,6 +9,7 @@ from calotype.inputs import arguments as checks
 from calotype.inputs.call import Call
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.segment_planner import SegmentPlanner
+from calotype.inputs.tokenizer import vocabulary_file
 from calotype.segments import Branch, Context, Prompt, Target, Text
 
 EARLY = "transformer"
@@ -84,7 +85,7 @@ class WanPlanner(SegmentPlanner[Any]):
         self.heads = self._model.num_attention_heads
         self.mlp_widths = (self._model.ffn_dim,)
         self.text_width = self._model.text_dim
-        self.checkpoint.file("tokenizer/tokenizer.json")  # so that its absence is found before any weight is read
+        vocabulary_file(self.checkpoint, "tokenizer")  # so that its absence is found before any weight is read
 
     def warmup_arguments(self) -> dict[str, Any]:
         return super().warmup_arguments() | {"num_frames": 1 + self.frame_multiple}

@@ -13,7 +13,7 @@ from calotype.layers.batch import Attention, ForwardBatch
 from calotype.layers.blocks import Block, split_modulation
 from calotype.layers.mlp import gelu
 from calotype.layers.transformer import Transformer
-from calotype.loader.names import BlockLoader
+from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.wan.plan import WanConfig, text_role
 

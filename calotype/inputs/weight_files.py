@@ -1,0 +1,96 @@
+"""Which of a folder's files hold a model's weights, and what to say of a file that cannot be read."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from calotype.errors import InvalidRequestError, is_shortage
+
+SUFFIX = ".safetensors"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+# Releases of the libraries have put the variant in each of these three places.
+_ENTRY = re.compile(r"(?:diffusion_pytorch_model|model)(\.\w+)?\.safetensors(?:(\.\w+)?\.index(\.\w+)?\.json)?")
+
+
+class Entry(NamedTuple):
+    """The file by which a model is opened: its weights, or the index of its shards."""
+
+    name: str
+    variant: str | None
+
+    def files(self, folder: Path) -> list[str]:
+        """The names of the files that hold the weights."""
+        if self.name.endswith(SUFFIX):
+            return [self.name]
+        shards = read_json(folder / self.name).get("weight_map")
+        if not isinstance(shards, dict):
+            raise InvalidRequestError(f"{folder / self.name} has no weight_map; download it again")
+        return sorted(set(shards.values()))
+
+
+def entries_by_variant(names: Collection[str]) -> dict[str | None, Entry]:
+    entries = {}
+    for name in sorted(names, key=lambda name: name.endswith(".json")):  # so that an index wins, as in diffusers
+        if match := _ENTRY.fullmatch(name):
+            variant = "".join(filter(None, match.groups())).removeprefix(".") or None
+            entries[variant] = Entry(name, variant)
+    return entries
+
+
+def choose_entry(names: Collection[str], variant: str | None, folder: object) -> Entry | None:
+    """That of `variant`, else the plain one, else the only one. None if no file has a usual name."""
+    entries = entries_by_variant(names)
+    if chosen := entries.get(variant) or entries.get(None):
+        return chosen
+    if len(entries) > 1:
+        offered = " and ".join(sorted(map(repr, entries)))
+        raise InvalidRequestError(f"{folder} has weights of the variants {offered}; choose one with the option variant")
+    return next(iter(entries.values()), None)
+
+
+def refuse_other_formats(names: Collection[str], folder: object) -> None:
+    """Raise if a folder has weights, but none as safetensors."""
+    if not any(name.endswith(SUFFIX) for name in names):
+        for name in sorted(names):
+            refuse_other_format(f"{folder}/{name}")
+
+
+def refuse_other_format(path: str) -> None:
+    if path.lower().endswith(PICKLE_SUFFIXES):
+        raise InvalidRequestError(
+            f"{path} holds pickled weights, which can run code when read; if you trust them, load them yourself and "
+            "write them as safetensors, with save_pretrained() or safetensors.torch.save_file()"
+        )
+    if path.lower().endswith(".gguf"):
+        raise InvalidRequestError(f"{path} is a GGUF file, which is not read; use a bf16, FP8 or int8 {SUFFIX} file")
+
+
+def open_safetensors(path: Path, framework: str = "numpy") -> Any:
+    try:
+        return safe_open(path, framework=framework)
+    except (SafetensorError, OSError) as error:
+        if is_shortage(error):
+            raise
+        refuse_other_format(str(path))
+        raise InvalidRequestError(f"{path} is damaged or no safetensors file ({error}); download it again") from error
+
+
+def check_header(path: Path) -> None:
+    """Raise if the file is empty, cut short or of another format. It reads no tensor."""
+    with open_safetensors(path):
+        pass
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text("utf-8-sig"))
+    except (OSError, UnicodeError, json.JSONDecodeError) as error:
+        raise InvalidRequestError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise InvalidRequestError(f"{path} must hold a JSON object")
+    return content

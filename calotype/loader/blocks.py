@@ -1,0 +1,118 @@
+"""The names that diffusers gives to the layers of the shared blocks, and the building of those blocks from them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from calotype.layers.attention import AllHeadsNorm, AttentionLayer, QKVProjection
+from calotype.layers.blocks import JOINT, DoubleStreamBlock, LayerNorm, OutputLayer, ParallelBlock, StreamLayers
+from calotype.layers.linear import Linear
+from calotype.layers.mlp import Sinusoid, SwiGLU, gelu
+from calotype.loader.weights import Weights
+
+# A stream's projections, head norms and attention output. The braces stand for q, k or v.
+_ATTENTION = {
+    JOINT: ("attn.to_{}", "attn.norm_{}.weight", "attn.to_out.0"),
+    "image": ("attn.to_{}", "attn.norm_{}.weight", "attn.to_out.0"),
+    "text": ("attn.add_{}_proj", "attn.norm_added_{}.weight", "attn.to_add_out"),
+}
+# In a double-stream block, the text's layers have the pictures' names with this suffix.
+_SUFFIXES = {"text": "_context", "image": ""}
+
+
+@dataclass(frozen=True)
+class BlockLoader:
+    """Builds the parts of a transformer whose feed-forwards are `inner` wide."""
+
+    weights: Weights
+    attention: AttentionLayer
+    inner: int
+    eps: float
+    bias: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.attention.width
+
+    def input_layer(self, name: str, *inputs: int) -> Linear:
+        return self.weights.linear(name, inputs, self.width, self.bias)
+
+    def text_and_image_inputs(self, text_width: int, image_width: int) -> nn.ModuleDict:
+        text = self.input_layer("context_embedder", text_width)
+        image = self.input_layer("x_embedder", image_width)
+        return nn.ModuleDict({"text": text, "image": image})
+
+    def modulation(self, name: str, vectors: int) -> Linear:
+        """Turns the embedded time into this many shifts, scales and gates."""
+        return self.weights.linear(name, self.width, vectors * self.width, self.bias)
+
+    def embedder(self, name: str, inputs: int, activation: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+        first = self.weights.linear(f"{name}.linear_1", inputs, self.width, self.bias, dtype)
+        second = self.weights.linear(f"{name}.linear_2", self.width, self.width, self.bias, dtype)
+        return nn.Sequential(first, activation, second)
+
+    def time_embedder(self, name: str, features: int = 256, dtype: torch.dtype | None = None) -> nn.Module:
+        sinusoid = Sinusoid(features, dtype or self.weights.dtype)
+        return nn.Sequential(sinusoid, self.embedder(name, features, nn.SiLU(), dtype))
+
+    def fused(self, pattern: str, parts: str) -> Linear:
+        """The projections whose names are `pattern` with each letter of `parts`, as one column layer."""
+        return self.weights.column_linear({pattern.format(part): self.width for part in parts}, self.width, self.bias)
+
+    def heads(self, block: str, stream: str = JOINT, qkv: Linear | None = None) -> QKVProjection:
+        projection, norm, _ = _ATTENTION[stream]
+        query_norm = self.weights.weight(f"{block}.{norm.format('q')}", self.attention.head_size)
+        key_norm = self.weights.weight(f"{block}.{norm.format('k')}", self.attention.head_size)
+        return QKVProjection(qkv or self.fused(f"{block}.{projection}", "qkv"), query_norm, key_norm, self.eps)
+
+    def all_heads_norm(self, pattern: str, parts: str) -> AllHeadsNorm:
+        gains = [self.weights.weight(f"{pattern.format(part)}.weight", self.width, sharded=True) for part in parts]
+        return AllHeadsNorm(gains, self.weights.group, self.eps)
+
+    def layer_norm(self, name: str) -> LayerNorm:
+        scale = self.weights.weight(f"{name}.weight", self.width, dtype=torch.float32, offset=-1)
+        shift = self.weights.weight(f"{name}.bias", self.width, dtype=torch.float32)
+        return LayerNorm(scale, shift, self.eps)
+
+    def attention_out(self, name: str) -> Linear:
+        return self.weights.row_linear(name, self.width, self.width, self.bias)
+
+    def gelu_mlp(self, name: str) -> nn.Module:
+        first = self.weights.column_linear({f"{name}.net.0.proj": self.inner}, self.width, self.bias)
+        second = self.weights.row_linear(f"{name}.net.2", self.inner, self.width, self.bias)
+        return nn.Sequential(first, gelu(), second)
+
+    def swiglu_mlp(self, inputs: list[str], output: str) -> nn.Module:
+        """`inputs` names the gate's layer and the value's, or one layer that holds both."""
+        sections = [self.inner] * (2 // len(inputs))
+        first = self.weights.column_linear(dict.fromkeys(inputs, sections), self.width, self.bias)
+        second = self.weights.row_linear(output, self.inner, self.width, self.bias)
+        return nn.Sequential(first, SwiGLU(), second)
+
+    def stream(self, block: str, stream: str, mlp: nn.Module, modulation: Linear | None = None) -> StreamLayers:
+        attention_out = self.attention_out(f"{block}.{_ATTENTION[stream][2]}")
+        return StreamLayers(stream, self.heads(block, stream), attention_out, mlp, modulation)
+
+    def double_stream_block(self, name: str, *, gated: bool, own_modulation: bool) -> DoubleStreamBlock:
+        streams = []
+        for stream, suffix in _SUFFIXES.items():
+            mlp_name = f"{name}.ff{suffix}"
+            if gated:
+                mlp = self.swiglu_mlp([f"{mlp_name}.linear_in"], f"{mlp_name}.linear_out")
+            else:
+                mlp = self.gelu_mlp(mlp_name)
+            modulation = self.modulation(f"{name}.norm1{suffix}.linear", 6) if own_modulation else None
+            streams.append(self.stream(name, stream, mlp, modulation))
+        return DoubleStreamBlock(name, self.attention, self.eps, streams)
+
+    def parallel_block(
+        self, name: str, mlp: nn.Module, out: str, qkv: Linear | None = None, modulation: Linear | None = None
+    ) -> ParallelBlock:
+        """`mlp` is the feed-forward up to its activation, and `out` names the layer that ends it and the attention."""
+        both_out = self.weights.row_linear(out, (self.width, self.inner), self.width, self.bias)
+        return ParallelBlock(name, self.attention, self.eps, self.heads(name, JOINT, qkv), mlp, both_out, modulation)
+
+    def output_layer(self, outputs: int, *, shifts: bool = True) -> OutputLayer:
+        modulation = self.modulation("norm_out.linear", 2 if shifts else 1)
+        return OutputLayer(modulation, self.weights.linear("proj_out", self.width, outputs, self.bias), self.eps)

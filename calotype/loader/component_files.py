@@ -1,0 +1,109 @@
+"""One component's tensors under diffusers' names, whichever layout its files have."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from calotype.errors import InvalidRequestError
+from calotype.inputs.checkpoint import Checkpoint
+from calotype.loader.layouts import layout_of, resemblance
+from calotype.loader.names import Section
+from calotype.loader.stored import StoredTensors, Where
+from calotype.loader.vae_names import VAE_CLASSES, vae_name
+
+Warn = Callable[[str], None]
+
+# How a file that holds several components, or was cut from one, marks each. ComfyUI names encoders by their kind.
+_DENOISER_PREFIX = r"(model\.)?diffusion_model\.|transformer\.|unet\."
+_VAE_PREFIX = r"vae\.|first_stage_model\."
+_CLIP_PREFIXES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
+
+
+class _Place(NamedTuple):
+    stored_name: str
+    section: Section
+
+
+class ComponentFiles:
+    """`shapes` lists the tensors. `where` is what an error should name: the single file, or else the folder."""
+
+    def __init__(self, checkpoint: Checkpoint, component: str) -> None:
+        self.component = component
+        self.where = checkpoint.single_file(component) or checkpoint.locate(component)
+        self.stored = StoredTensors(checkpoint.weight_files(component))
+        self._is_replaced = component in checkpoint.components
+        class_name = checkpoint.index[component][1]
+        layout = layout_of(class_name)
+        vae_config = checkpoint.config(component) if class_name in VAE_CLASSES else None
+
+        self.own_names = _without_prefix(list(self.stored.headers), _prefix(component, class_name))
+        """By their stored names, this component's tensors without their prefix. Any others are another component's."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, _Place] = {}
+        for stored_name, name in self.own_names.items():
+            shape = self.stored.headers[stored_name].shape
+            for section in layout.tensor_sections(name if vae_config is None else vae_name(name, vae_config)):
+                if section.name in self._places:
+                    twin = self._places[section.name].stored_name
+                    raise InvalidRequestError(f"{self.where} has {section.name} twice, as {twin} and as {stored_name}")
+                self._places[section.name] = _Place(stored_name, section)
+                self.shapes[section.name] = shape and (section.length(shape[0]), *shape[1:])
+
+    def stored_name(self, name: str) -> str:
+        return self._places[name].stored_name
+
+    def read(self, name: str, where: Where = ()) -> Tensor:
+        """Only `where` is read from the file."""
+        stored_name, section = self._places[name]
+        if section == Section(section.name):
+            return self.stored.read(stored_name, where)
+        wanted = where[0] if where else slice(0, self.shapes[name][0])
+        pieces = []
+        passed = 0
+        for band in section.bands(self.stored.headers[stored_name].shape[0]):
+            if rows := band[max(0, wanted.start - passed) : max(0, wanted.stop - passed)]:
+                pieces.append(self.stored.read(stored_name, (slice(rows.start, rows.stop), *where[1:])))
+            passed += len(band)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def warn_of_unused(self, warn: Warn) -> None:
+        """Name what the files hold beside the component's weights."""
+        if others := self.stored.headers.keys() - self.own_names.keys():
+            warn(f"only the {self.component} is taken from {self.where}, which leaves out {count(others)}")
+        if scales := self.stored.input_scales:
+            warn(f"activations are not rounded, so the input scales in {self.where} are not used: {count(scales)}")
+
+    def misfit(self, complaint: str, advice: str = "the weights and the config do not belong together") -> Exception:
+        """The error for files that are not what the component's config describes."""
+        if self._is_replaced:
+            advice = f"it cannot be this checkpoint's {self.component}{resemblance(self.stored.headers)}"
+        return InvalidRequestError(f"{self.where} {complaint}; {advice}")
+
+    def lacks(self, name: str) -> Exception:
+        return self.misfit(f"lacks the tensor {name}", "download the checkpoint again")
+
+
+def count(names: Collection[str]) -> str:
+    """Tensors as a message names them."""
+    first, *others = sorted(names)
+    if len(others) < 3:
+        return ", ".join([first, *others])
+    return f"{first}, {others[len(others) // 2]}, {others[-1]} and {len(others) - 2} more"
+
+
+def _prefix(component: str, class_name: str) -> str:
+    if component == "vae":
+        return _VAE_PREFIX
+    if not component.startswith("text_encoder"):
+        return _DENOISER_PREFIX
+    kind = _CLIP_PREFIXES.get(component, "clip_l") if "CLIP" in class_name else r"(?!clip_)\w+"
+    return rf"{component}\.|text_encoders\.{kind}\.transformer\."
+
+
+def _without_prefix(names: list[str], prefix: str) -> dict[str, str]:
+    """Those that have the prefix or, if none has, all."""
+    own = {name: name[match.end() :] for name in names if (match := re.match(prefix, name))}
+    return own or {name: name for name in names}

@@ -1,0 +1,109 @@
+"""The LoRAs that a worker has loaded, and which of them are in effect."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import nn
+
+from calotype.errors import InvalidRequestError, describe
+from calotype.inputs.lora_files import fingerprint
+from calotype.layers.lora import Changes, apply_updates, updates_of
+from calotype.loader.components import Loader
+from calotype.loader.layouts import layout_of
+from calotype.loader.lora.converter import Converter
+from calotype.loader.lora.keys import is_encoder
+from calotype.loader.lora.matching import Adaptable, LoRA, LoRAReader
+from calotype.request import LoRAFile
+
+_LONGEST_CAUSE = 1000
+
+
+class _Loaded(NamedTuple):
+    changes: Changes
+    warnings: list[str]
+    adapts_encoders: bool
+
+
+class LoRACache:
+    """Keeps the `max_loras` most recently used files, sliced for this rank.
+
+    `components` gives the models that may be adapted, and `converter` what diffusers knows of their other names.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        components: Callable[[], Mapping[str, nn.Module]],
+        converter: Callable[[], Converter | None],
+    ) -> None:
+        self._loader = loader
+        self._components = components
+        self._converter = converter
+        self._models: dict[str, Adaptable] = {}
+        self._loaded: LRUCache[tuple[str, str | None], _Loaded] = LRUCache(loader.config.max_loras)
+        self._applied = contextlib.ExitStack()
+        self._warnings: list[str] = []
+        self.active: tuple[LoRAFile, ...] = ()
+        self.of_encoders: tuple[LoRAFile, ...] = ()
+        """Those of the active ones that change a text encoder."""
+
+    def activate(self, files: tuple[LoRAFile, ...]) -> list[str]:
+        """Make the models compute with exactly these. Returns the warnings about them."""
+        if files == self.active:
+            return self._warnings
+        loras = {file: self._load(file) for file in files}
+        self._applied.close()
+        self.active = self.of_encoders = ()  # in case what follows runs out of memory
+        self._warnings = []
+        updates = updates_of([(loras[file].changes, file.scale) for file in files], self._loader.shard_group)
+        self._applied = apply_updates(updates)
+        self.active = files
+        self.of_encoders = tuple(file for file in files if loras[file].adapts_encoders)
+        self._warnings = [warning for lora in loras.values() for warning in lora.warnings]
+        return self._warnings
+
+    def clear(self) -> None:
+        """Let go of the files, and of the models' tensors, which may then move."""
+        self.activate(())
+        self._loaded.clear()
+        self._models = {}
+
+    def read(self, file: LoRAFile) -> LoRA:
+        """Its warnings name the file, and have been logged."""
+        self._models = self._models or {
+            name: self._adaptable(name, model) for name, model in self._components().items()
+        }
+        try:
+            lora = LoRAReader(file, self._models, self._converter(), has_encoders=self._loader.is_leader).read()
+            # Pages are keyed by the fingerprint, so other weights must never run under it.
+            if fingerprint(Path(file.path)) != file.fingerprint:
+                raise ValueError("the file changed after the request was accepted")
+        except MemoryError:
+            raise
+        except Exception as error:  # a tensor or a config of a senseless shape can raise anything
+            cause = str(error) if isinstance(error, ValueError) else describe(error)
+            raise InvalidRequestError(f"cannot use the LoRA {file.path}: {cause[:_LONGEST_CAUSE]}") from error
+        lora.warnings = [f"the LoRA {file.path}: {warning[:_LONGEST_CAUSE]}" for warning in lora.warnings]
+        for warning in lora.warnings:
+            self._loader.warn(warning)
+        return lora
+
+    def _adaptable(self, component: str, model: nn.Module) -> Adaptable:
+        checkpoint = self._loader.checkpoint
+        return Adaptable(model, layout_of(checkpoint.index[component][1] if checkpoint.has(component) else ""))
+
+    def _load(self, file: LoRAFile) -> _Loaded:
+        key = (file.fingerprint, file.target)
+        if key not in self._loaded:
+            lora = self.read(file)
+            changes = []
+            for placed in lora.changes.values():
+                for place, change in placed:
+                    dtype = self._loader.dtype if place.is_quantised else place.held.dtype
+                    changes.append((place, change.to(place.held.device, dtype if place.layer else torch.float32)))
+            self._loaded[key] = _Loaded(changes, lora.warnings, any(map(is_encoder, lora.changes)))
+        return self._loaded[key]

@@ -1,0 +1,172 @@
+"""The tensors of safetensors files, at the values that they stand for: FP8 and int8 are scaled and widened."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from calotype.errors import InvalidRequestError
+from calotype.inputs.weight_files import open_safetensors
+
+Where = tuple[slice, ...]
+"""Bounds on a tensor's first axes, with no step."""
+
+_NARROW_DTYPES = ("F8_E4M3", "F8_E5M2", "I8")
+_WEIGHT_SCALES = ("weight_scale", "scale_weight")
+_INPUT_SCALES = ("input_scale", "scale_input")
+_DESCRIPTOR = "comfy_quant"
+_MARKER = "scaled_fp8"
+_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+_USUAL_ROTATION = 256
+_OTHER_FORMATS = {
+    "bitsandbytes": r"\.(quant_state\.bitsandbytes\w+|absmax|SCB)$",
+    "NVFP4": r"\.weight_scale_2$",
+    "SVDQuant, GPTQ or AWQ": r"\.qweight$",
+    "block-scaled FP8": r"\.weight_scale_inv$",
+}
+ADVICE = "use a bf16, FP8 or ComfyUI int8 file"
+
+
+class Header(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _Encoding(NamedTuple):
+    """A weight is its stored values times the tensor `scale`, and then rotated in groups of `rotation` inputs."""
+
+    scale: str
+    rotation: int | None
+
+
+class StoredTensors:
+    """`headers` lists the tensors, without the scales and descriptors that say how to read them.
+
+    `input_scales` names those by which the file's makers would round activations, which stay exact here.
+    Unless it is to `keep_open`, a file is mapped anew for each tensor, so that its pages never pile up.
+    """
+
+    def __init__(self, paths: Sequence[Path], *, keep_open: bool = False) -> None:
+        self._open = functools.cache(_open) if keep_open else _open
+        self._all: dict[str, Header] = {}
+        self.metadata: dict[str, str] = {}
+        for path in paths:
+            with open_safetensors(path) as file:
+                self.metadata |= file.metadata() or {}
+                for name in file.keys():  # noqa: SIM118
+                    piece = file.get_slice(name)
+                    self._all[name] = Header(path, tuple(piece.get_shape()), piece.get_dtype())
+        self._refuse_other_formats()
+
+        self.headers = {name: header for name, header in self._all.items() if name.rpartition(".")[2] != _MARKER}
+        self.input_scales: list[str] = []
+        self._encodings: dict[str, _Encoding] = {}
+        for name in self._all:
+            if name.endswith(".weight"):
+                self._take_companions(name.removesuffix(".weight"))
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self._encodings) or any(header.dtype in _NARROW_DTYPES for header in self.headers.values())
+
+    def read(self, name: str, where: Where = ()) -> Tensor:
+        """Only `where` is read. A quantised tensor comes as float32, and any other as it is stored."""
+        encoding = self._encodings.get(name)
+        if encoding is None:
+            values = self._read_stored(name, where)
+            return values.float() if self._all[name].dtype in _NARROW_DTYPES else values
+        if encoding.rotation is None or len(where) < 2:
+            return self._decode(name, where, encoding)
+        rows, columns = where
+        start = columns.start - columns.start % encoding.rotation
+        stop = columns.stop + -columns.stop % encoding.rotation
+        return self._decode(name, (rows, slice(start, stop)), encoding)[:, columns.start - start : columns.stop - start]
+
+    def _decode(self, name: str, where: Where, encoding: _Encoding) -> Tensor:
+        values = self._read_stored(name, where).to(torch.float32, copy=True)
+        scale = self._read_stored(encoding.scale, ()).float().view(-1, *[1] * (values.ndim - 1))
+        values *= scale if len(scale) == 1 else scale[where[:1]]
+        if encoding.rotation is None:
+            return values
+        return (values.unflatten(1, (-1, encoding.rotation)) @ _hadamard(encoding.rotation)).flatten(1)
+
+    def _read_stored(self, name: str, where: Where) -> Tensor:
+        file = self._open(self._all[name].path)
+        return file.get_slice(name)[where] if where else file.get_tensor(name)
+
+    def _refuse_other_formats(self) -> None:
+        for kind, pattern in _OTHER_FORMATS.items():
+            for name in filter(re.compile(pattern).search, self._all):
+                raise self._unreadable(name, kind)
+
+    def _take_companions(self, layer: str) -> None:
+        """Take a layer's scales and descriptor out of `headers`, and learn from them how its weight is encoded."""
+        name = f"{layer}.weight"
+        header = self._all[name]
+        scale = next((f"{layer}.{kind}" for kind in _WEIGHT_SCALES if self.headers.pop(f"{layer}.{kind}", None)), None)
+        self.input_scales += [f"{layer}.{kind}" for kind in _INPUT_SCALES if self.headers.pop(f"{layer}.{kind}", None)]
+        descriptor = self._descriptor(layer)
+        if descriptor is not None and descriptor.get("format") not in _FORMATS:
+            raise self._unreadable(name, f"ComfyUI's format {descriptor.get('format')!r}")
+        if header.dtype[0] in "IU" and (header.dtype != "I8" or descriptor is None or scale is None):
+            raise self._unreadable(name, f"{header.dtype} integers that nothing in the file describes")
+        if scale is None:
+            return
+        if self._all[scale].dtype[0] in "IU" or self._all[scale].shape not in _scale_shapes(header.shape[0]):
+            raise self._unreadable(name, f"scales of shape {self._all[scale].shape}, neither one nor one for each row")
+        self._encodings[name] = _Encoding(scale, self._rotation(name, descriptor or {}))
+
+    def _descriptor(self, layer: str) -> dict[str, Any] | None:
+        """ComfyUI describes a quantised layer in a tensor of JSON or, for all layers, in the file's metadata."""
+        name = f"{layer}.{_DESCRIPTOR}"
+        try:
+            if self.headers.pop(name, None):
+                descriptor = json.loads(bytes(self._read_stored(name, ()).tolist()))
+            else:
+                descriptor = self._described_layers.get(layer.removeprefix("model.").removeprefix("diffusion_model."))
+            if isinstance(descriptor, str):
+                return {"format": descriptor}
+            return descriptor and descriptor | descriptor.get("params", {})
+        except (ValueError, TypeError, AttributeError) as error:
+            raise self._unreadable(f"{layer}.weight", f"a format whose description is damaged: {error}") from error
+
+    @functools.cached_property
+    def _described_layers(self) -> dict[str, Any]:
+        layers = json.loads(self.metadata.get("_quantization_metadata", "{}")).get("layers", {})
+        return {name.removeprefix("model.").removeprefix("diffusion_model."): entry for name, entry in layers.items()}
+
+    def _rotation(self, name: str, descriptor: dict[str, Any]) -> int | None:
+        if not descriptor.get("convrot"):
+            return None
+        size = descriptor.get("convrot_groupsize", _USUAL_ROTATION)
+        shape = self._all[name].shape
+        if size not in (4, 16, 64, 256, 1024) or len(shape) != 2 or shape[1] % size:
+            raise self._unreadable(name, f"a rotation in groups of {size}, which its shape {shape} does not allow")
+        return int(size)
+
+    def _unreadable(self, name: str, kind: str) -> InvalidRequestError:
+        return InvalidRequestError(f"{name} in {self._all[name].path} is quantised with {kind}; {ADVICE}")
+
+
+def _open(path: Path) -> Any:
+    return open_safetensors(path, "pt")
+
+
+def _scale_shapes(rows: int) -> tuple[tuple[int, ...], ...]:
+    return (), (1,), (1, 1), (rows,), (rows, 1)
+
+
+@functools.cache
+def _hadamard(size: int) -> Tensor:
+    """ConvRot's matrix: a Kronecker power of the regular Hadamard matrix of order 4. It is its own inverse."""
+    factor = (1 - 2 * torch.eye(4).flip(0)) / 2
+    matrix = factor
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, factor)
+    return matrix
