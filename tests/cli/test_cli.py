@@ -1,5 +1,6 @@
 """The `calotype` command, run as users run it."""
 
+import argparse
 import codecs
 import contextlib
 import functools
@@ -15,6 +16,7 @@ import pytest
 from PIL import Image
 
 import calotype
+from calotype.cli.options import add_engine_options, engine_options
 from calotype.cli.paths import read_prompts
 from tests.support import eventually, is_gone
 from training.checker import check
@@ -102,6 +104,20 @@ def test_a_terminal_shows_progress_and_ctrl_c_cleans_up(tmp_path):
     assert seen.endswith(b"calotype: interrupted\r\n") and b"Traceback" not in seen
     eventually(lambda: all(is_gone(child.pid) for child in children))
     assert not list(tmp_path.iterdir())
+
+
+def test_flags_for_components_and_merged_loras():
+    parser = argparse.ArgumentParser()
+    add_engine_options(parser)
+    flags = "--component vae=a=b --component unet=c --merged-lora d:0.5:transformer_2 --merged-lora e:f --variant fp16"
+    assert engine_options(parser.parse_args(["demo", *flags.split()])) == {
+        "variant": "fp16",
+        "components": {"vae": "a=b", "unet": "c"},
+        "merged_lora": [
+            {"path": "d", "scale": 0.5, "target": "transformer_2"},
+            {"path": "e:f", "scale": 1, "target": None},
+        ],
+    }
 
 
 def test_doctor(tmp_path):

@@ -10,6 +10,7 @@ import torch
 
 import calotype
 from tests.support import (
+    QWEN,
     SMALL,
     assert_all_match,
     assert_close,
@@ -21,6 +22,7 @@ from tests.support import (
     picture,
 )
 from tests.support.checkpoints import example_call, load_pipeline
+from tests.support.random_loras import assembled_klein, assert_random_loras_match, by_hand
 
 pytestmark = pytest.mark.gpu
 
@@ -95,6 +97,17 @@ def test_two_gpus(qwen, size):
     with calotype.Client(qwen, dtype="float32", kv_cache_pages=64, **{size: 2}) as client:
         for _ in ("cold", "cached"):
             assert_all_match(client, qwen, [call | {"seed": seed} for seed in range(4)])
+
+
+def test_single_files_a_merged_lora_and_every_kind_of_unmerged_one(qwen, tmp_path):
+    call = SMALL | {"prompt": "a fox", "seed": 0, "output_type": "latent"}
+    with by_hand(checkpoint("flux2-klein")) as pipeline:
+        assembled = assembled_klein(pipeline, tmp_path)
+        expected = oracle(pipeline, **call)
+    with calotype.Client(checkpoint("flux2-klein"), dtype="float32", **assembled) as client:
+        assert_close(client.generate(**call).images, expected)
+    with calotype.Client(qwen, dtype="float32", kv_cache_pages=64) as client:
+        assert_random_loras_match(client, QWEN, tmp_path, files=2, output_type="latent")
 
 
 @pytest.mark.full

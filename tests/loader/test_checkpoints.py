@@ -38,12 +38,16 @@ DAMAGE = {
     "lacks the tensor img_in.weight; download": lambda folder: rewrite(
         folder / WEIGHTS, lambda tensors: {"other": tensors["img_in.weight"]}
     ),
-    r"has shape \(3, 3\) where config.json implies \(64, 64\)": lambda folder: rewrite(
+    r"img_in.weight of shape \(3, 3\) where config.json implies \(64, 64\)": lambda folder: rewrite(
         folder / WEIGHTS, lambda _: {"img_in.weight": torch.zeros(3, 3)}
     ),
-    "quantised.*use a bf16 checkpoint": lambda folder: rewrite(
-        folder / WEIGHTS, lambda tensors: {"img_in.weight": tensors["img_in.weight"].to(torch.float8_e4m3fn)}
+    "quantised with I8 integers.*use a bf16": lambda folder: rewrite(
+        folder / WEIGHTS, lambda tensors: {"img_in.weight": tensors["img_in.weight"].to(torch.int8)}
     ),
+    "quantised with bitsandbytes.*family='diffusers'": lambda folder: update_json(
+        folder / "config.json", quantization_config={"quant_method": "bitsandbytes"}
+    ),
+    "model.bin holds pickled weights": lambda folder: (folder / WEIGHTS).rename(folder / "diffusion_pytorch_model.bin"),
     "tensors that its config.json does not call for": lambda folder: None,
 }
 

@@ -24,12 +24,17 @@ from tests.support import (
     assert_all_match,
     assert_close,
     assert_matches,
+    assert_scheduler_matches,
     checkpoint,
     oracle,
     picture,
     steering,
     stock,
 )
+from tests.support.checkpoints import update_json
+from tests.support.files import saved
+from tests.support.loras import lora_oracle, lora_tensors
+from tests.support.random_loras import STRENGTH, add_layer, by_hand
 from tests.support.runner import SteeredRunner
 
 PROMPT = "a red fox"
@@ -233,6 +238,79 @@ def test_vae_tiling_lasts_one_request(sdxl):
     tiled = sdxl.generate(PROMPT, seed=0, vae_tiling=True, **arguments).images
     assert_close(tiled, oracle(tiling, PROMPT, seed=0, **arguments))
     assert np.abs(tiled - assert_matches(sdxl, checkpoint("sdxl"), PROMPT, **arguments).images).max() > 0.01
+
+
+def kohya_sdxl_lora():
+    """With the makers' names for the UNet, which only diffusers' converter knows, and a convolution."""
+    shapes = {
+        "lora_unet_input_blocks_3_1_transformer_blocks_0_attn1_to_v": ((4, 64), (64, 4)),
+        "lora_unet_input_blocks_1_0_in_layers_2": ((4, 32, 3, 3), (32, 4, 1, 1)),
+        "lora_te1_text_model_encoder_layers_0_mlp_fc1": ((4, 32), (64, 4)),
+        "lora_te2_text_model_encoder_layers_1_self_attn_v_proj": ((4, 32), (32, 4)),
+    }
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for layer, (down, up) in shapes.items():
+        tensors[f"{layer}.lora_down.weight"] = 0.15 * torch.randn(down, generator=generator)
+        tensors[f"{layer}.lora_up.weight"] = 0.3 * torch.randn(up, generator=generator)
+        tensors[f"{layer}.alpha"] = torch.tensor(3.0)
+    return tensors
+
+
+def test_a_kohya_lora_and_the_pipelines_own_scale_for_it(sdxl, tmp_path):
+    call = SMALL | {"prompt": PROMPT, "seed": 0, "cross_attention_kwargs": {"scale": 0.7}}
+    lora = saved(kohya_sdxl_lora(), tmp_path / "kohya.safetensors")
+    expected = lora_oracle(checkpoint("sdxl"), lora, **call)
+    assert np.abs(expected - oracle(checkpoint("sdxl"), **call)).max() > 0.02
+    assert_close(sdxl.generate(**call, lora=lora).images, expected)
+
+    beyond = {
+        key.replace("blocks_3_1_transformer_blocks_0", "blocks_3_1_transformer_blocks_7"): tensor
+        for key, tensor in kohya_sdxl_lora().items()
+    }
+    with pytest.raises(InvalidRequestError, match=r"no layer of this model matches .*transformer_blocks_7"):
+        sdxl.generate(**call, lora=saved(beyond, tmp_path / "beyond.safetensors"))
+
+
+@pytest.mark.parametrize("part", ["LoKr", "DoRA of rows", "DoRA of columns", "difference"])
+def test_parts_that_diffusers_drops(sdxl, part, tmp_path):
+    call = SMALL | {"prompt": PROMPT, "seed": 0}
+    layers = {"input_blocks_3_1_proj_in": "down_blocks.1.attentions.0.proj_in"}
+    if part != "DoRA of columns":  # a convolution's lengths go by its input channels
+        layers["input_blocks_1_0_in_layers_2"] = "down_blocks.0.resnets.0.conv1"
+    with by_hand(checkpoint("sdxl")) as pipeline:
+        tensors = {}
+        for theirs, ours in layers.items():
+            tensors |= add_layer([pipeline.unet.get_submodule(ours).weight], f"lora_unet_{theirs}", part)
+        expected = oracle(pipeline, **call)
+    assert np.abs(expected - oracle(checkpoint("sdxl"), **call)).max() > 0.01
+    assert_close(sdxl.generate(**call, lora=(saved(tensors, tmp_path / "a.safetensors"), STRENGTH)).images, expected)
+
+
+def test_a_requests_own_scheduler(sdxl, sd3):
+    call = SMALL | {"prompt": PROMPT, "seed": 0}
+    assert_scheduler_matches(sdxl, checkpoint("sdxl"), call, {"scheduler": "EulerAncestralDiscreteScheduler"}, {})
+    heun = {"scheduler": "FlowMatchHeunDiscreteScheduler", "flow_shift": 2}
+    assert_scheduler_matches(sd3, checkpoint("sd3"), call, heun, {"shift": 2})
+    with pytest.raises(InvalidRequestError, match="flow_shift is for flow models"):
+        sdxl.generate(**call, flow_shift=3)
+
+
+@pytest.mark.full
+def test_a_control_lora_widens_the_model_through_the_pipelines_own_loader(tmp_path):
+    model = shutil.copytree(checkpoint("flux1"), tmp_path / "control")
+    update_json(
+        model / "model_index.json", _class_name="FluxControlPipeline", image_encoder=None, feature_extractor=None
+    )
+    tensors = lora_tensors(model, layers="to_v|x_embedder$")
+    tensors["transformer.x_embedder.lora_A.weight"] = tensors["transformer.x_embedder.lora_A.weight"].repeat(1, 2)
+    lora = saved(tensors, tmp_path / "canny.safetensors")
+    call = SMALL | {"prompt": PROMPT, "seed": 0, "control_image": picture(0)}
+    beyond = {key.replace("blocks.1", "blocks.7"): tensor for key, tensor in tensors.items()}
+    with start(model) as client:
+        assert_close(client.generate(**call, lora=lora).images, lora_oracle(model, lora, **call))
+        with pytest.raises(InvalidRequestError, match=r"only \d+ of its \d+ layers"):
+            client.generate(**call, lora=saved(beyond, tmp_path / "beyond.safetensors"))
 
 
 def test_a_lora_lasts_one_request(sd3, tmp_path):

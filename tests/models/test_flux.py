@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import calotype
 from calotype.config import DiffusionConfig
@@ -35,6 +35,7 @@ from tests.support.flux import (
     pipeline_for,
 )
 from tests.support.loras import adapted, lora_tensors, make_lora
+from tests.support.random_loras import assert_encoder_lora_matches, assert_random_loras_match
 
 full = pytest.mark.full
 FAMILIES = (DEV, KONTEXT, FILL)
@@ -338,20 +339,20 @@ def beside_each_layer(suffix, make):
     return tensors | {key.replace(".lora_B.weight", suffix): make(up) for key, up in tensors.items() if "lora_B" in key}
 
 
-SOME_ALPHAS = {
-    "transformer.transformer_blocks.0.attn.to_q.alpha": torch.tensor(12.0),
-    "transformer.transformer_blocks.0.attn.to_v.alpha": torch.tensor(2.0),
-    "transformer.transformer_blocks.1.attn.to_v.alpha": torch.tensor(2.0),
-}
+def xlabs_lora():
+    ends = {"down": ".down.weight", "up": ".up.weight"}
+    tensors = factors([f"double_blocks.0.processor.proj_lora{n}" for n in (1, 2)], 64, 64, **ends)
+    return tensors | factors(["single_blocks.1.processor.proj_lora"], 320, 64, **ends)
+
+
 LORAS = {
     "every layer": lambda: lora_tensors(checkpoint(DEV)),
     "CLIP alone": clip_lora,
     "kohya with CLIP": kohya_lora,
     "alphas": lambda: beside_each_layer(".alpha", lambda up: torch.tensor(12.0)),
-    "alphas for some layers": lambda: attention_lora() | SOME_ALPHAS,
+    "XLabs": xlabs_lora,
     "DoRA": lambda: beside_each_layer(".lora_magnitude_vector", lambda up: 1 + noise(len(up)) / 4),
-    "dora_scale, which is left out": lambda: beside_each_layer(".dora_scale", lambda up: noise(len(up))),
-    "T5, which is left out": lambda: attention_lora() | factors(["text_encoder_2.encoder.block.0.layer.0.q"], 32, 32),
+    "a layer that T5 lacks": lambda: attention_lora() | factors(["text_encoder_2.encoder.block.0.layer.0.q"], 32, 32),
     "head norms": lambda: attention_lora() | {"transformer.transformer_blocks.0.attn.norm_q.weight": 3 * noise(16)},
 }
 
@@ -375,6 +376,16 @@ def test_a_lora_applies_to_its_request_alone(dev, kind, tmp_path):
     assert_batch_matches(dev, DEV, [TEXT])
 
 
+def test_random_loras_equal_those_merged_by_hand(dev, tmp_path):
+    assert_random_loras_match(dev, DEV, tmp_path, files=1, max_sequence_length=32)
+
+
+def test_kohyas_third_encoder_is_t5(dev, tmp_path):
+    layer = "encoder.block.0.layer.0.SelfAttention.v"
+    stems = {("text_encoder_2", layer): f"lora_te3_{layer.replace('.', '_')}"}
+    assert_encoder_lora_matches(dev, checkpoint(DEV), TEXT, tmp_path / "t5.safetensors", stems)
+
+
 def test_the_scale_of_joint_attention_kwargs_multiplies_every_lora(dev, tmp_path):
     loras = [(write(tmp_path, clip_lora()), 2.0), make_lora(checkpoint(DEV), tmp_path / "other.safetensors")]
     assert_adapts(dev, DEV, INPAINT | {"joint_attention_kwargs": {"scale": 0.4}}, loras)
@@ -385,7 +396,7 @@ def test_fill_takes_a_lora_of_dev_whose_input_layer_is_narrower(engines, tmp_pat
 
 
 def test_a_lora_for_another_model_is_refused(dev, tmp_path):
-    with pytest.raises(calotype.InvalidRequestError, match="matches no layer"):
+    with pytest.raises(calotype.InvalidRequestError, match="the file is for Wan"):
         dev.generate(**TEXT, lora=write(tmp_path, factors(["transformer.blocks.0.attn1.to_q"], 64, 64)))
 
 
@@ -400,15 +411,11 @@ def test_schnell_with_a_clip_tokenizer_as_it_is_published(tmp_path, capfd):
     with calotype.Client(model, device="cpu", step_execution=False) as client:
         assert_batch_matches(client, "flux1-schnell", [TEXT | {"guidance_scale": 0}, IMAGE_TO_IMAGE, INPAINT])
         assert "no effect" not in capfd.readouterr().err
-        client.generate(**TEXT, guidance_scale=4, lora=write(tmp_path, LORAS["T5, which is left out"]()))
+        client.generate(**TEXT, guidance_scale=4, lora=write(tmp_path, LORAS["a layer that T5 lacks"]()))
     log = capfd.readouterr().err
     assert "guidance_scale has no effect" in log
-    assert "is left out: text_encoder_2.encoder.block.0.layer.0.q" in log
-
-
-def quantise(folder):
-    path = folder / "transformer" / "diffusion_pytorch_model.safetensors"
-    save_file({name: tensor.to(torch.float8_e4m3fn) for name, tensor in load_file(path).items()}, path)
+    assert "wants num_inference_steps" not in log
+    assert "has no use for text_encoder_2.encoder.block.0.layer.0.q" in log
 
 
 LEFT_TO_THE_ADAPTER = {
@@ -422,7 +429,9 @@ LEFT_TO_THE_ADAPTER = {
         folder / "model_index.json", transformer=["own_code", "FluxTransformer2DModel"]
     ),
     "stochastic": lambda folder: update_json(folder / "scheduler" / "scheduler_config.json", stochastic_sampling=True),
-    "quantised": quantise,
+    "quantised": lambda folder: update_json(
+        folder / "transformer" / "config.json", quantization_config={"quant_method": "bitsandbytes"}
+    ),
     "latents have another shape": lambda folder: update_json(folder / "vae" / "config.json", latent_channels=1),
 }
 

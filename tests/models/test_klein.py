@@ -15,6 +15,7 @@ from tests.support import (
     assert_close,
     assert_idle,
     assert_matches,
+    assert_scheduler_matches,
     checkpoint,
     load_stock,
     media,
@@ -295,3 +296,44 @@ def test_parallel_layouts(family, layout, tmp_path):
         assert_close(media(client.generate(lora=lora, **edit)), lora_oracle(model, lora, **edit))
         assert_fast_quality_skips(client, model)
         assert_idle(client)
+
+
+FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+FIXED = {"use_dynamic_shifting": False}
+
+
+@pytest.mark.parametrize(
+    ("request_", "changes"),
+    [
+        ({"flow_shift": 1.5}, FIXED | {"shift": 1.5}),
+        ({"scheduler": "UniPCMultistepScheduler"}, FLOW),
+        ({"scheduler": "DPMSolverMultistepScheduler"}, FLOW),
+        ({"scheduler": "UniPCMultistepScheduler", "flow_shift": 2}, FLOW | FIXED | {"flow_shift": 2}),
+    ],
+)
+def test_a_requests_own_scheduler(plain, request_, changes):
+    assert_scheduler_matches(plain, checkpoint(PLAIN), QUICK | {"prompt": "a fox", "seed": 0}, request_, changes)
+
+
+def test_a_stochastic_scheduler_repeats_with_its_seed(plain):
+    call = QUICK | {"prompt": "a fox", "seed": 0, "scheduler": "FlowMatchLCMScheduler"}
+    alone = media(plain.generate(**call))
+    for job in steering.submit_together(plain, [call, call]):
+        assert_close(media(job.result(300)), alone)
+    assert np.abs(alone - media(plain.generate(**call | {"scheduler": None}))).max() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"scheduler": "UniPCScheduler"}, "did you mean 'UniPCMultistepScheduler'"),
+        ({"scheduler": "os.system"}, "the name of a class of diffusers"),
+        ({"scheduler": "DDIMScheduler"}, "predicts a flow, which DDIMScheduler cannot follow"),
+        ({"scheduler": "FlowMatchHeunDiscreteScheduler"}, "two forwards a step"),
+        ({"scheduler": "DPMSolverMultistepScheduler", "sigmas": [1, 0.5]}, "takes no sigmas"),
+        ({"flow_shift": 0}, "flow_shift must be a number"),
+    ],
+)
+def test_a_scheduler_that_cannot_serve(plain, arguments, message):
+    with pytest.raises(calotype.InvalidRequestError, match=message):
+        plain.generate("a fox", **QUICK | arguments)

@@ -11,8 +11,25 @@ import torch
 
 import calotype
 from calotype.bench import components
-from tests.support import assert_close, assert_idle, assert_matches, checkpoint, load_stock, oracle, steering
+from tests.support import (
+    assert_close,
+    assert_idle,
+    assert_matches,
+    assert_scheduler_matches,
+    checkpoint,
+    load_stock,
+    oracle,
+    steering,
+)
+from tests.support.files import saved
 from tests.support.loras import make_lora
+from tests.support.random_loras import (
+    STRENGTH,
+    add_layer,
+    assert_encoder_lora_matches,
+    assert_random_loras_match,
+    by_hand,
+)
 from tests.support.video import (
     WAN,
     WAN_MIX,
@@ -121,6 +138,57 @@ def test_fast_quality_approximates_and_leaves_its_neighbour_exact(client, model)
         fast, exact = client.submit(**call, quality="fast"), client.submit(**call)
     assert_close(exact.result().frames, expected(model, **call))
     assert 1e-4 < np.abs(fast.result().frames - exact.result().frames).mean() < 0.05
+
+
+def test_random_loras_equal_those_merged_by_hand(client, tmp_path):
+    assert_random_loras_match(client, "wan2.2", tmp_path, files=1)
+
+
+def test_a_pair_of_loras_goes_to_the_two_experts(client, model, tmp_path):
+    call = FOX | {"num_inference_steps": 4, "output_type": "np"}
+    picture_attention = {"blocks.0.cross_attn.k_img.diff_b": torch.ones(64)}
+    with by_hand(model) as pipeline:
+        high, low = (
+            add_layer([expert.blocks[0].attn1.to_v.weight], "diffusion_model.blocks.0.self_attn.v", "kohya")
+            for expert in (pipeline.transformer, pipeline.transformer_2)
+        )
+        reference = oracle(pipeline, **call)
+    by_name = [saved(high, tmp_path / "InkHighNoise.safetensors"), saved(low, tmp_path / "low" / "ink.safetensors")]
+    nameless = saved(high | picture_attention, tmp_path / "ink.safetensors")
+    targeted = {"path": saved(low, tmp_path / "high.safetensors"), "scale": STRENGTH, "target": "transformer_2"}
+
+    named = client.generate(**call, lora=[(file, STRENGTH) for file in by_name])
+    guessed = client.generate(**call, lora=[(nameless, STRENGTH), targeted])
+    for result in (named, guessed):
+        assert_close(result.frames, reference)
+    assert named.warnings == []
+    assert "high-noise expert alone" in guessed.warnings[0] and "k_img.diff_b" in guessed.warnings[1]
+    assert guessed.settings["lora"] == [[nameless, STRENGTH], targeted]
+    other = client.generate(**call, lora=[(nameless, STRENGTH), targeted | {"target": "transformer"}])
+    assert np.abs(other.frames - reference).max() > 0.01
+
+
+def test_an_encoders_lora_is_in_the_keys_of_the_stored_text(client, model, tmp_path):
+    layer = "encoder.block.0.layer.0.SelfAttention.v"
+    stems = {("text_encoder", layer): f"text_encoders.umt5xxl.transformer.{layer}"}
+    assert_encoder_lora_matches(client, model, FOX, tmp_path / "te.safetensors", stems)
+
+
+@pytest.mark.parametrize(
+    ("request_", "changes"),
+    [
+        ({"flow_shift": 7.0}, {"flow_shift": 7.0}),
+        ({"scheduler": "FlowMatchEulerDiscreteScheduler", "flow_shift": 4.0}, {"shift": 4.0}),
+        ({"scheduler": "DPMSolverMultistepScheduler"}, {}),
+    ],
+)
+def test_a_requests_own_scheduler(client, model, request_, changes):
+    assert_scheduler_matches(client, model, FOX, request_, changes)
+
+
+def test_a_scheduler_that_drops_the_shift_is_warned_of(client):
+    (warning,) = client.generate(**FOX, scheduler="FlowMatchEulerDiscreteScheduler").warnings
+    assert "pass flow_shift" in warning
 
 
 def test_lora(client, model, tmp_path):

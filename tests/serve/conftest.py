@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
+import torch
 
 from tests.serve.support import ENDLESS, HTTP, Server, with_small_defaults
 from tests.support import steering
-from tests.support.loras import make_lora
+from tests.support.files import saved
+from tests.support.loras import lora_tensors, make_lora
 
 
 @pytest.fixture(scope="package")
@@ -14,8 +18,9 @@ def model(qwen, tmp_path_factory):
 def loras(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("loras") / "private folder"
     folder.mkdir()
-    (folder / "damaged.safetensors").write_text("not tensors")
-    return {"ink": make_lora(model, folder / "ink.safetensors"), "damaged": str(folder / "damaged.safetensors")}
+    spare = {"text_encoder.absent.diff": torch.ones(1)}
+    ink = saved(lora_tensors(model) | spare, folder / "ink.safetensors")
+    return {"ink": ink, "damaged": make_lora(model, folder / "damaged.safetensors")}
 
 
 @pytest.fixture(scope="package")
@@ -25,7 +30,9 @@ def server(model, loras):
     flags += ["--max-steps", ENDLESS]
     flags += ["--diffusion-model-runner-cls", steering.RUNNER, "--profile-dir", steering.folder()]
     with Server(model, *HTTP, *flags) as server:
-        yield server.until_ready()
+        server.until_ready()
+        Path(loras["damaged"]).write_text("not tensors")  # only now, or the server would not have started
+        yield server
 
 
 @pytest.fixture(scope="package")

@@ -24,7 +24,8 @@ from tests.serve.support import (
     environment,
     opened,
 )
-from tests.support import assert_idle, eventually, is_gone
+from tests.support import assert_idle, checkpoint, eventually, is_gone
+from tests.support.loras import make_lora
 
 
 def assert_exits(server, processes, status=0):
@@ -165,10 +166,20 @@ def test_a_signal_while_loading_leaves_nothing(model):
         assert_exits(server, processes)
 
 
+@pytest.mark.full
+def test_a_lora_for_another_model_stops_the_start(model, tmp_path):
+    lora = make_lora(checkpoint("wan"), tmp_path / "ink.safetensors")
+    with Server(model, *HTTP, f"--lora=ink={lora}") as server:
+        server.wait_for("ink.safetensors: no layer of this model matches")
+        assert server.process.wait(PATIENCE) == 1
+
+
 def test_bad_options_are_refused_before_loading(tmp_path):
     assert "--port needs --http" in complaint(tmp_path, "--port", 0)
     assert "NAME=PATH" in complaint(tmp_path, *HTTP, "--lora", "ink")
     assert "does not exist" in complaint(tmp_path, *HTTP, "--lora", f"ink={tmp_path / 'ink'}")
+    (tmp_path / "ink.safetensors").touch()
+    assert "ink.safetensors is damaged" in complaint(tmp_path, *HTTP, "--lora", f"ink={tmp_path / 'ink.safetensors'}")
     assert "not empty" in complaint(tmp_path, *HTTP, key="")
     assert "positive" in complaint(tmp_path, *HTTP, "--url-seconds", "nan")
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -104,6 +104,7 @@ def test_a_listed_lora_by_its_name(server, loras):
     assert server.openai.models.retrieve("tiny").loras == ["ink", "damaged"]
     server.client.generate("e", lora=(loras["ink"], 0.5))  # as `cache` does
     made = server.openai.images.generate(prompt="e", extra_body={"seed": 0, "lora": "ink", "lora_scale": 0.5})
+    assert made.warnings == ["the LoRA ink: this model has no use for text_encoder.absent.diff; the rest is applied"]
     expected = server.client.generate("e", seed=0, lora=(loras["ink"], 0.5)).images[0]
     assert_same(opened(made.data[0].b64_json), expected, levels=1)
     assert np.abs(np.asarray(expected, dtype=int) - server.client.generate("e", seed=0).images[0]).max() > 4

@@ -21,6 +21,7 @@ from tests.support import (
     picture,
 )
 from tests.support.loras import lora_oracle, make_lora
+from tests.support.random_loras import assert_random_loras_match
 
 MIB = 2**20
 PLANTED = "tests.simgpu.planted.PlantedRunner"
@@ -85,6 +86,10 @@ def test_steps_are_timed_by_the_device(engine):
     _, short, long = (engine.generate("a fox", **SMALL | {"num_inference_steps": steps}) for steps in (1, 1, 3))
     assert 0 < long.timings["denoise"] < 1e-3
     assert long.timings["denoise"] == pytest.approx(3 * short.timings["denoise"], rel=0.2)
+
+
+def test_every_kind_of_lora(engine, model, tmp_path):
+    assert_random_loras_match(engine, QWEN, tmp_path, files=1)
 
 
 def test_loras_previews_and_other_outputs(engine, model, tmp_path):

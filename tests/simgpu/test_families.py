@@ -3,9 +3,10 @@
 import pytest
 
 from tests.simgpu.support import PACING, small_model, start, steady_waits
-from tests.support import QWEN, assert_all_match, assert_close, assert_matches, checkpoint, flux, picture
+from tests.support import QWEN, assert_all_match, assert_close, assert_matches, checkpoint, flux, oracle, picture
 from tests.support.checkpoints import example_call
 from tests.support.loras import lora_oracle, make_lora
+from tests.support.random_loras import assembled_klein, by_hand
 
 full = pytest.mark.full
 EDIT = {"image": picture(1), "max_sequence_length": 32}
@@ -62,6 +63,17 @@ def test_without_the_fused_chains_the_torch_backend_launches_no_triton_kernel(tm
     with start(model, attention_backend="torch", fused_chains=False) as client:
         assert_matches(client, model, **example_call("flux2-klein"))
         assert (client.stats()["fused_chains"], client.collective_rpc("triton_forms")) == (False, [[]])
+
+
+@full
+@pytest.mark.parametrize("options", [{"attention_backend": "cudnn"}, {"family": "diffusers"}], ids=str)
+def test_single_files_and_a_merged_lora(options, tmp_path_factory, tmp_path):
+    call = example_call("flux2-klein") | {"seed": 0, "output_type": "np"}
+    with by_hand(checkpoint("flux2-klein")) as pipeline:
+        assembled = assembled_klein(pipeline, tmp_path)
+        expected = oracle(pipeline, **call)
+    with start(small_model("flux2-klein", tmp_path_factory), **assembled, **options) as client:
+        assert_close(client.generate(**call).images, expected)
 
 
 @full

@@ -1,11 +1,12 @@
 """What all tests share: here the diffusers oracle and small helpers, and beside it these modules.
 
-`checkpoints` and `loras` build files with random weights, `steering` logs, holds and fails the workers' stages through
-`runner`, and `video` has the calls of the video families.
+`checkpoints`, `files`, `loras` and `random_loras` build files with random weights, `steering` logs, holds and fails the
+workers' stages through `runner`, and `video` has the calls of the video families.
 """
 
 import atexit
 import contextlib
+import copy
 import functools
 import json
 import resource
@@ -101,6 +102,21 @@ def assert_all_match(client, model, calls):
     jobs = [client.submit(**call) for call in calls]
     for job, call in zip(jobs, calls, strict=True):
         assert_close(media(job.result(300)), oracle(model, **call))
+
+
+def assert_scheduler_matches(client, model, call, request, changes):
+    """A `request` with `scheduler` or `flow_shift`, against a stock scheduler whose config has these `changes`."""
+    import diffusers
+
+    pipeline = copy.copy(stock(model))
+    kind = getattr(diffusers, request.get("scheduler", type(pipeline.scheduler).__name__))
+    pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **changes)
+    call = call | {"output_type": "np"}
+    expected = oracle(pipeline, **call)
+    assert np.abs(expected - oracle(model, **call)).max() > 0.01
+    changed, usual = client.submit(**call, **request), client.submit(**call)
+    assert_close(media(changed.result(PATIENCE)), expected)
+    assert_close(media(usual.result(PATIENCE)), oracle(model, **call))
 
 
 def picture(seed, width=64, height=64, mode="RGB"):

@@ -1,9 +1,7 @@
-"""Per-request LoRA against diffusers' `load_lora_weights`: combinations, file formats and refusals."""
+"""Per-request LoRA in native families: combinations, file formats, strengths and refusals."""
 
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +11,12 @@ from safetensors.torch import save_file
 
 import calotype
 from calotype.inputs.lora_files import resolve_loras
-from calotype.loader.lora import read_factors
+from calotype.loader.lora.experts import choose_denoiser
+from calotype.request import LoRAFile
 from tests.support import QWEN, SMALL, assert_close, assert_idle, checkpoint, media, oracle, picture, steering
-from tests.support.loras import adapted, lora_oracle, lora_tensors, make_lora
+from tests.support.files import prefixed, saved, weights_of
+from tests.support.loras import lora_oracle, lora_tensors, make_lora
+from tests.support.random_loras import assert_encoder_lora_matches, assert_random_loras_match
 
 KLEIN = "flux2-klein-kv"
 EDIT = SMALL | {"prompt": "a fox", "seed": 0, "image": picture(0)}
@@ -141,10 +142,6 @@ def qwen_attention():
     return renamed(lora_tensors(checkpoint(QWEN), layers="attn"), ("transformer.transformer_", "transformer_"))
 
 
-def prefixed(prefix, tensors):
-    return {prefix + key: tensor for key, tensor in tensors.items()}
-
-
 def mixed_ranks():
     return lora_tensors(checkpoint(KLEIN), layers="attn") | lora_tensors(checkpoint(KLEIN), rank=2, layers="to_v")
 
@@ -152,6 +149,11 @@ def mixed_ranks():
 def biased():
     tensors = lora_tensors(checkpoint(KLEIN), layers="attn")
     return tensors | {key.replace(".weight", ".bias"): up[:, 0] for key, up in tensors.items() if "lora_B" in key}
+
+
+def processors():
+    tensors = lora_tensors(checkpoint(KLEIN), layers="to_[qv]$")
+    return renamed(tensors, (".lora_A", "_lora.down"), (".lora_B", "_lora.up"))
 
 
 TARGETS = {"target_modules": ["to_q", "to_k", "to_v"]}
@@ -164,6 +166,7 @@ FORMATS = {
     "bias": (KLEIN, biased, None),
     "bf16": (KLEIN, lambda: {key: tensor.bfloat16() for key, tensor in mixed_ranks().items()}, None),
     "lora.down": (KLEIN, lambda: renamed(mixed_ranks(), ("lora_A", "lora.down"), ("lora_B", "lora.up")), None),
+    "attention processors": (KLEIN, processors, None),
     "klein kohya": (KLEIN, lambda: kohya(original_klein()), None),
     "klein comfy": (KLEIN, lambda: prefixed("diffusion_model.", original_klein()), None),
     "klein peft": (KLEIN, lambda: prefixed("base_model.model.", original_klein()), None),
@@ -183,22 +186,23 @@ def plain_and(key, *shape):
 
 
 REFUSALS = {
-    "DoRA weights": (plain_and(f"{QUERY}.dora_scale", 64), None),
-    "DoRA weights, such as .*magnitude": (plain_and(f"{QUERY}.lora_magnitude_vector", 64), None),
-    "LoKr": (plain_and(f"{QUERY}.lokr_w1", 4, 4), None),
-    "text-encoder": (plain_and("text_encoder.layers.0.self_attn.q_proj.lora_A.weight", 4, 32), None),
-    "norm_q.weight is not a LoRA factor": (plain_and("transformer.transformer_blocks.0.attn.norm_q.weight", 32), None),
-    "to_q maps 64 to 64": (plain_and(f"{QUERY}.lora_A.weight", 4, 65), None),
-    r"\(64, 3\) do not fit": (plain_and(f"{QUERY}.lora_B.weight", 64, 3), None),
-    "x_embedder.lora_B.weight is missing": (plain_and("transformer.x_embedder.lora_A.weight", 4, 128), None),
-    "blocks.7.* matches no layer": (lambda: renamed(mixed_ranks(), ("blocks.1", "blocks.7")), None),
-    "unet.* matches no layer": (lambda: renamed(mixed_ranks(), ("transformer.", "unet.")), None),
-    "it matches no layer": (dict, None),
-    "modulation_lin.* matches no layer": (
-        lambda: kohya(original_klein() | random_factors({"single_stream_modulation.lin": (192, 64)})),
-        None,
-    ),
-    "rank 2 where the file's metadata says 4": (mixed_ranks, {"r": 4, "lora_alpha": 4}),
+    "LoHa, which is not read: .*hada_w1_a": (plain_and(f"{QUERY}.hada_w1_a", 64, 4), None),
+    "no LoRA, LoKr, DoRA or difference: .*oft_blocks": (plain_and(f"{QUERY}.oft_blocks", 4, 16, 16), None),
+    "no LoRA, LoKr, DoRA or difference: .*proj_out.weight": (plain_and("transformer.proj_out.weight", 128, 64), None),
+    "must have either lokr_w2 or its two factors": (plain_and(f"{QUERY}.lokr_w1", 4, 4), None),
+    "has 63 lengths of a DoRA": (plain_and(f"{QUERY}.dora_scale", 63), None),
+    "the same part of one layer": (plain_and(f"{QUERY}.lora_down.weight", 4, 64), None),
+    "to_q maps 65 to 64 values where this model's maps 64 to 64": (plain_and(f"{QUERY}.lora_A.weight", 4, 65), None),
+    "differ in rank": (plain_and(f"{QUERY}.lora_B.weight", 64, 3), None),
+    "x_embedder.lora_A.weight lacks the factor": (plain_and("transformer.x_embedder.lora_A.weight", 4, 128), None),
+    "x_embedder has an alpha .* and no factors": (plain_and("transformer.x_embedder.alpha"), None),
+    "no layer of this model matches .*blocks.7": (lambda: renamed(mixed_ranks(), ("blocks.1", "blocks.7")), None),
+    "the file is for Wan": (lambda: random_factors({"diffusion_model.blocks.0.self_attn.q": (64, 64)}), None),
+    "the file is for FLUX.1$": (lambda: kohya(random_factors({"double_blocks.0.img_mod.lin": (384, 64)})), None),
+    "no layer of this model matches lora_te": (lambda: random_factors({"lora_te_layers_99_mlp_up_proj": (4, 4)}), None),
+    "a model's own weights and no LoRA": (lambda: weights_of(checkpoint(KLEIN), "transformer"), None),
+    "it holds no tensors": (dict, None),
+    "rank 2 where its PEFT config says 4": (mixed_ranks, {"r": 4, "lora_alpha": 4}),
     "pissa": (mixed_ranks, PATTERNS | {"init_lora_weights": "pissa"}),
 }
 
@@ -206,21 +210,28 @@ REFUSALS = {
 @pytest.mark.parametrize("message", REFUSALS)
 def test_what_cannot_be_applied_is_refused(klein, write, message):
     tensors, config = REFUSALS[message]
-    with pytest.raises(calotype.InvalidRequestError, match=message):
+    with pytest.raises(calotype.InvalidRequestError, match=message) as refusal:
         klein.generate(lora=write(tensors(), config), **CALLS[KLEIN])
+    assert "lora.safetensors" in str(refusal.value)
 
 
 @pytest.mark.parametrize("family", [QWEN, KLEIN])
 def test_a_bad_adapter_fails_its_request_alone(engine, family, tmp_path):
     model, call = checkpoint(family), CALLS[family] | {"num_inference_steps": 10}
-    (tmp_path / "damaged.safetensors").write_bytes(b"not a safetensors file")
     foreign = make_lora(checkpoint(KLEIN if family == QWEN else QWEN), tmp_path / "foreign.safetensors")
     good = make_lora(model, tmp_path / "good.safetensors")
+    whole = Path(good).read_bytes()
+    for name, content in {"short.safetensors": whole[:-9], "empty.safetensors": b"", "old.pt": b"PK\3\4"}.items():
+        (tmp_path / name).write_bytes(content)
     neighbour = engine.submit(lora=good, **call)
     bad = {
         "does not exist": str(tmp_path / "absent.safetensors"),
-        "damaged.safetensors": str(tmp_path / "damaged.safetensors"),
-        "matches no layer": [good, foreign],
+        "short.safetensors is damaged": tmp_path / "short.safetensors",
+        "empty.safetensors is damaged": tmp_path / "empty.safetensors",
+        "old.pt holds pickled weights": tmp_path / "old.pt",
+        "foreign.safetensors: .* the file is for (FLUX.2|Qwen-Image 2.1)": [good, foreign],
+        "its target is 'transformer_2', and this model has only transformer": {"path": good, "target": "transformer_2"},
+        "did you mean 'scale'": {"path": good, "scales": 2},
         "must hold one .safetensors file": str(tmp_path),
         "scale must be a number": (good, math.nan),
     }
@@ -231,15 +242,83 @@ def test_a_bad_adapter_fails_its_request_alone(engine, family, tmp_path):
     assert_idle(engine)
 
 
-def test_wan_differences_are_kept_or_refused_unless_they_are_zero(write):
-    query = random_factors({"diffusion_model.blocks.0.self_attn.q": (64, 64)})
-    query["diffusion_model.blocks.0.self_attn.q.diff_b"] = torch.ones(64)
-    for key in ("diffusion_model.blocks.0.self_attn.norm_q.diff", "diffusion_model.patch_embedding.diff_b"):
-        factors = read_factors(write(query | {key: torch.zeros(64)}), "WanLoraLoaderMixin")
-        assert list(factors) == ["transformer.blocks.0.attn1.to_q"]
-        assert factors["transformer.blocks.0.attn1.to_q"].bias.sum() == 64
-        with pytest.raises(ValueError, match=key):
-            read_factors(write(query | {key: torch.ones(64)}), "WanLoraLoaderMixin")
+@pytest.mark.parametrize("family", [QWEN, KLEIN])
+def test_random_loras_equal_those_merged_by_hand(engine, family, tmp_path):
+    assert_random_loras_match(engine, family, tmp_path, files=2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2}, {"family": "diffusers"}], ids=str)
+@pytest.mark.parametrize("family", [QWEN, "flux1", "flux2-klein", KLEIN, "wan", "wan2.2", "anyflow-far"])
+def test_every_combination_of_prefix_layer_and_part(family, options, tmp_path):
+    with calotype.Client(checkpoint(family), device="cpu", **options) as client:
+        assert_random_loras_match(client, family, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "layer", "stem"),
+    [
+        (QWEN, "model.language_model.layers.0.mlp.down_proj", "text_encoder.model.layers.0.mlp.down_proj"),
+        (KLEIN, "model.layers.1.self_attn.v_proj", "lora_te_model_layers_1_self_attn_v_proj"),
+    ],
+)
+def test_an_encoders_lora_is_in_the_keys_of_its_encodings(engine, family, layer, stem, tmp_path):
+    stems = {("text_encoder", layer): stem}
+    assert_encoder_lora_matches(engine, checkpoint(family), CALLS[family], tmp_path / "te.safetensors", stems)
+
+
+def test_layers_that_the_model_has_no_use_for_are_named_to_every_caller(klein, write, tmp_path):
+    useful = saved(mixed_ranks(), tmp_path / "useful.safetensors")
+    spare = random_factors({"diffusion_model.guidance_in.in_layer": (64, 256), "text_encoder.lm_head": (9, 32)})
+    file = write(mixed_ranks() | spare)
+    for result in [klein.generate(lora=file, **CALLS[KLEIN]) for _ in range(2)]:
+        assert_close(media(result), lora_oracle(checkpoint(KLEIN), useful, **CALLS[KLEIN]))
+        (warning,) = result.warnings
+        assert all(word in warning for word in (file, "guidance_in.in_layer", "lm_head"))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "down", "scale"),
+    [
+        ({"lora_alpha": "2"}, "lora_A", 0.5),
+        ({"ss_network_alpha": "2.0"}, "lora_down", 0.5),
+        ({"ss_network_alpha": "2.0"}, "lora_A", 1),
+        ({"lora_adapter_metadata": json.dumps({"r": 4, "lora_alpha": 12})}, "lora_A", 3),
+    ],
+)
+def test_an_alpha_in_the_metadata(klein, write, tmp_path, metadata, down, scale):
+    tensors = lora_tensors(checkpoint(KLEIN), layers="to_v")
+    spelt = renamed(tensors, ("lora_A", down), ("lora_B", down.replace("_A", "_B").replace("down", "up")))
+    result = klein.generate(lora=saved(spelt, tmp_path / "own.safetensors", metadata), **CALLS[KLEIN])
+    assert_close(media(result), lora_oracle(checkpoint(KLEIN), (write(tensors), scale), **CALLS[KLEIN]))
+
+
+def test_a_peft_folder_has_its_alpha_in_its_config(klein, write, tmp_path):
+    tensors = lora_tensors(checkpoint(KLEIN), layers="to_v")
+    saved(renamed(tensors, ("transformer.", "base_model.model.")), tmp_path / "peft" / "adapter_model.safetensors")
+    for config, scale in [({"lora_alpha": 8}, 2), ({"lora_alpha": 3, "use_rslora": True}, 1.5)]:
+        (tmp_path / "peft" / "adapter_config.json").write_text(json.dumps({"r": 4} | config))
+        result = klein.generate(lora=tmp_path / "peft", **CALLS[KLEIN])
+        assert_close(media(result), lora_oracle(checkpoint(KLEIN), (write(tensors), scale), **CALLS[KLEIN]))
+
+
+@pytest.mark.parametrize(
+    ("path", "expert"),
+    [
+        ("/a/high_noise_model.safetensors", "transformer"),
+        ("/high/Wan2.2-T2V-LOW-fp16.safetensors", "transformer_2"),
+        ("/a/DetailLowNoise.safetensors", "transformer_2"),
+        ("/a/wan22lownoise_lownoise2.safetensors", "transformer_2"),
+        ("/low_noise/adapter_model.safetensors", "transformer_2"),
+        ("/hub/models--highly--ink-low/snapshots/0a/lora.safetensors", "transformer_2"),
+        ("/slow/yellow_highway.safetensors", None),
+        ("/a/high_and_low.safetensors", None),
+    ],
+)
+def test_a_files_name_chooses_its_expert(path, expert):
+    warnings = []
+    chosen = choose_denoiser(LoRAFile(path, ""), ["transformer", "transformer_2"], False, warnings.append)
+    assert (chosen, len(warnings)) == (expert or "transformer", 0 if expert else 1)
 
 
 def test_folders_and_hub_ids_name_a_file(tmp_path, monkeypatch):
@@ -254,32 +333,3 @@ def test_folders_and_hub_ids_name_a_file(tmp_path, monkeypatch):
     assert found == ["style.safetensors", "style.safetensors", "old/early.safetensors"]
     with pytest.raises(calotype.InvalidRequestError, match="cannot get someone/else"):
         resolve_loras("someone/else", 8)
-
-
-@pytest.mark.full
-def test_reading_needs_no_peft(write):
-    script = (
-        "import sys; sys.modules['peft'] = None; from calotype.loader.lora import read_factors;"
-        f"print(len(read_factors({write(kohya(original_klein()))!r}, 'Flux2LoraLoaderMixin')))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "10"
-
-
-@pytest.mark.full
-def test_two_experts_and_a_patch_convolution(write, tmp_path):
-    model = checkpoint("wan2.2")
-    call = {"prompt": "a fox", "seed": 0, "height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 4}
-    patch = random_factors({"transformer.patch_embedding": (64, 64)})
-    tensors = lora_tensors(model) | {
-        key: tensor.view((4, 16, 1, 2, 2) if "lora_A" in key else (64, 4, 1, 1, 1)) for key, tensor in patch.items()
-    }
-    first, second = write(tensors), str(tmp_path / "second.safetensors")
-    save_file(renamed(tensors, ("transformer.", "transformer_2.")), second)
-    with calotype.Client(model, device="cpu") as client:
-        stock = adapted(model, first)
-        only_first = oracle(stock, **call)
-        assert_close(media(client.generate(lora=first, **call)), only_first)
-        stock.load_lora_weights(str(tmp_path), weight_name=Path(first).name, load_into_transformer_2=True)
-        both = oracle(stock, **call)
-        assert np.abs(both - only_first).max() > 0.02
-        assert_close(media(client.generate(lora=[first, second], **call)), both)
