@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import os
 import re
 import time
 import warnings
@@ -26,7 +27,7 @@ from calotype.engine.rpc import RpcFuture
 from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, rebuild_error
 from calotype.handle import TensorHandle
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.inputs.lora_files import find_merged_loras, resolve_loras
+from calotype.inputs.lora_files import find_merged_loras
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
 from calotype.logs import get_logger
@@ -287,11 +288,11 @@ class DiffusionEngine:
             logger.warning("could not stop the profile: %s", str(error).splitlines()[0])
 
     def _check_lora(self, path: str) -> None:
-        """Raise what a request with this LoRA would raise."""
-        (lora,) = resolve_loras(self.planner.all_parameters()["lora"].check("lora", path), 1)
-        for refusal in self._core.collective_rpc(Rpc(0, "_why_not_lora", [lora.path])).result():
-            if refusal is not None:
-                raise InvalidRequestError(refusal)
+        """Raise what a request with this local LoRA would raise."""
+        self.planner.all_parameters()["lora"].check("lora", path)  # the model may take none
+        refusals = self._core.collective_rpc(Rpc(0, "_why_not_lora", [os.path.abspath(path)])).result()
+        if refusal := next(filter(None, refusals), None):
+            raise InvalidRequestError(refusal)
 
     def latents(self, request_id: str) -> TensorHandle | None:
         """A copy of a running request's current latents, if it has any."""

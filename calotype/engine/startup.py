@@ -143,7 +143,10 @@ def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None
     if failure is None:
         return
     if failure.error_type != "InvalidRequestError" and not failure.out_of_memory:
-        raise EngineDeadError(f"the engine could not start: while warming up, {failure.error}")
+        message = f"the engine could not start: while warming up, {failure.error}"
+        if replaced := [f"the {name} {path}" for name, path in planner.checkpoint.components.items()]:
+            message += f"; check that {' and '.join(replaced)} suit this checkpoint"
+        raise EngineDeadError(message)
     logger.warning("a request of the default size fails here, though others may work: %s", failure.error)
 
 

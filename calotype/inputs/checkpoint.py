@@ -16,7 +16,7 @@ from calotype.inputs.hub import HUB_ID, Repository
 from calotype.inputs.modular import MODULAR_INDEX_FILE, plain_index, sources_in
 from calotype.inputs.weight_files import (
     SUFFIX,
-    Entry,
+    WeightsEntry,
     choose_entry,
     entries_by_variant,
     read_json,
@@ -156,7 +156,7 @@ class Checkpoint:
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"cannot use {self.locate(name)}: {error}") from error
 
-    def entry(self, component: str) -> Entry | None:
+    def entry(self, component: str) -> WeightsEntry | None:
         """How the weights in a component's folder are opened, if its files have the usual names."""
         names = self._names_in(component)
         refuse_other_formats(names, self.locate(component))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.hub import HUB_ID, Repository, split_name
-from calotype.inputs.weight_files import SUFFIX, check_header, refuse_other_format, refuse_other_formats
+from calotype.inputs.weight_files import SUFFIX, check_header, only_file, refuse_other_format
 
 _CONFIGS = {"config.json", "scheduler_config.json", "tokenizer_config.json", "preprocessor_config.json"}
 
@@ -21,7 +21,9 @@ def find_component(name: str, source: str, variant: str | None, revision: str | 
         names = os.listdir(path)
         if not _CONFIGS.isdisjoint(names):
             return path
-        path /= _only_file(names, name, path)
+        path /= only_file(names, path)
+    if path.name in _CONFIGS:
+        raise InvalidRequestError(f"{path} is a config; give the folder that holds it as the {name}")
     check_header(path)
     return path
 
@@ -38,21 +40,10 @@ def _download(name: str, source: str, variant: str | None, revision: str | None)
         folder = os.path.join(inside, name) if repository.names_in(os.path.join(inside, name)) else inside
         names = repository.names_in(folder)
         if _CONFIGS.isdisjoint(names):
-            return repository.fetch_file(os.path.join(folder, _only_file(names, name, source)))
+            return repository.fetch_file(os.path.join(folder, only_file(names, source)))
         files = repository.small_files(folder)
         if not name.startswith(("tokenizer", "processor")):  # theirs often lie beside a language model
             files += repository.weight_files(folder, variant)
         return repository.fetch(files) / folder
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{source}, which is given as the {name}, is no local path, and {error}") from error
-
-
-def _only_file(names: list[str], component: str, folder: object) -> str:
-    refuse_other_formats(names, folder)
-    candidates = sorted(name for name in names if name.endswith(SUFFIX))
-    if len(candidates) != 1:
-        raise InvalidRequestError(
-            f"{folder} has no config.json and no folder {component}, so name one {SUFFIX} file in it; "
-            f"found {', '.join(candidates[:10]) or 'none'}"
-        )
-    return candidates[0]

@@ -1,7 +1,6 @@
 """Turns the `lora` argument into files with fingerprints."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +9,13 @@ from calotype.errors import InvalidRequestError, is_shortage
 from calotype.inputs import arguments as checks
 from calotype.inputs.hashing import digest
 from calotype.inputs.hub import HUB_ID, Repository, split_name
-from calotype.inputs.weight_files import SUFFIX, check_header, refuse_other_formats
+from calotype.inputs.weight_files import SUFFIX, check_header, only_file
 from calotype.request import LoRAFile
 
 _LONGEST_NAME = 4096
-_USUAL_NAME = f"pytorch_lora_weights{SUFFIX}"
-_PEFT_NAME = f"adapter_model{SUFFIX}"
-_PEFT_CONFIG = "adapter_config.json"
+PEFT_NAME = f"adapter_model{SUFFIX}"
+_USUAL_NAMES = (f"pytorch_lora_weights{SUFFIX}", PEFT_NAME)
+PEFT_CONFIG = "adapter_config.json"
 _FORMS = "a path or hub id, a (path, scale) pair, a dict of path, scale and target, or a list of those"
 
 
@@ -41,8 +40,8 @@ def _parse_entry(entry: Any, argument: str) -> LoRAEntry:
     fields = entry if isinstance(entry, dict) else {"path": entry}
     if _is_pair(entry):
         fields = {"path": entry[0], "scale": entry[1]}
-    for name in fields.keys() - set(LoRAEntry._fields):
-        raise unknown_name(f"key of {argument}", str(name), LoRAEntry._fields)
+    if unknown := fields.keys() - set(LoRAEntry._fields):
+        raise unknown_name(f"key of {argument}", min(map(str, unknown)), LoRAEntry._fields)
     path = fields.get("path")
     target = fields.get("target")
     if not isinstance(path, str) or not path or "\0" in path:
@@ -85,10 +84,8 @@ def is_on_hub(name: str) -> bool:
 
 def peft_config(path: Path) -> Path | None:
     """The file that has a LoRA's strength, if the LoRA lies in a folder as PEFT saves it."""
-    config = path.with_name(_PEFT_CONFIG)
-    if config.is_file() and (path.name == _PEFT_NAME or len(list(path.parent.glob(f"*{SUFFIX}"))) == 1):
-        return config
-    return None
+    config = path.with_name(PEFT_CONFIG)
+    return config if path.name == PEFT_NAME and config.is_file() else None
 
 
 def fingerprint(path: Path) -> str:
@@ -102,29 +99,16 @@ def _find(name: str) -> Path:
     if path.is_file():
         return path
     if path.is_dir():
-        return path / _only_adapter(name, os.listdir(path))
+        return path / only_file(os.listdir(path), name, _USUAL_NAMES)
     raise InvalidRequestError(f"the LoRA {name} does not exist")
-
-
-def _only_adapter(name: str, files: Iterable[str]) -> str:
-    files = sorted(files)
-    refuse_other_formats(files, name)
-    candidates = [file for file in files if file.endswith(SUFFIX)]
-    for usual in (_USUAL_NAME, _PEFT_NAME):
-        if usual in candidates:
-            return usual
-    if len(candidates) != 1:
-        found = ", ".join(candidates[:10]) or "none"
-        raise InvalidRequestError(f"the LoRA {name} must hold one {SUFFIX} file, or name the file; found {found}")
-    return candidates[0]
 
 
 def download(name: str) -> Path:
     """One file only: repositories often keep every checkpoint of a training run."""
     repo_id, named = split_name(name)
     repository = Repository(repo_id)
-    file = named or _only_adapter(repo_id, repository.names_in(""))
+    file = named or only_file(repository.names_in(""), repo_id, _USUAL_NAMES)
     folder, _, file_name = file.rpartition("/")
-    if (file_name == _PEFT_NAME or not named) and _PEFT_CONFIG in repository.names_in(folder):
-        repository.fetch_file(os.path.join(folder, _PEFT_CONFIG))
+    if (file_name == PEFT_NAME or not named) and PEFT_CONFIG in repository.names_in(folder):
+        repository.fetch_file(os.path.join(folder, PEFT_CONFIG))
     return repository.fetch_file(file)

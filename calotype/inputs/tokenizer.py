@@ -16,6 +16,7 @@ from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
+_CONVERT_SECONDS = 600
 _CONVERT = """
 import sys, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
@@ -107,7 +108,8 @@ def require_sentencepiece(folder: Path) -> None:
 
 def _convert(vocabulary: Path) -> bytes:
     """The `tokenizer.json` that transformers makes of it, in a process of its own because that imports torch."""
-    done = subprocess.run([sys.executable, "-P", "-c", _CONVERT, vocabulary.parent], capture_output=True)
+    command = [sys.executable, "-P", "-c", _CONVERT, str(vocabulary.parent)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CONVERT_SECONDS)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise InvalidRequestError(f"cannot read the tokenizer in {vocabulary.parent} ({cause})")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _ENTRY = re.compile(r"(?:diffusion_pytorch_model|model)(\.\w+)?\.safetensors(?:(\.\w+)?\.index(\.\w+)?\.json)?")
 
 
-class Entry(NamedTuple):
+class WeightsEntry(NamedTuple):
     """The file by which a model is opened: its weights, or the index of its shards."""
 
     name: str
@@ -33,16 +33,17 @@ class Entry(NamedTuple):
         return sorted(set(shards.values()))
 
 
-def entries_by_variant(names: Collection[str]) -> dict[str | None, Entry]:
+def entries_by_variant(names: Collection[str]) -> dict[str | None, WeightsEntry]:
     entries = {}
-    for name in sorted(names, key=lambda name: name.endswith(".json")):  # so that an index wins, as in diffusers
+    # The last one stands. Where a folder has both, diffusers reads the index and transformers the single file.
+    for name in sorted(names, key=lambda name: name.endswith(SUFFIX) == name.startswith("model")):
         if match := _ENTRY.fullmatch(name):
             variant = "".join(filter(None, match.groups())).removeprefix(".") or None
-            entries[variant] = Entry(name, variant)
+            entries[variant] = WeightsEntry(name, variant)
     return entries
 
 
-def choose_entry(names: Collection[str], variant: str | None, folder: object) -> Entry | None:
+def choose_entry(names: Collection[str], variant: str | None, folder: object) -> WeightsEntry | None:
     """That of `variant`, else the plain one, else the only one. None if no file has a usual name."""
     entries = entries_by_variant(names)
     if chosen := entries.get(variant) or entries.get(None):
@@ -51,6 +52,18 @@ def choose_entry(names: Collection[str], variant: str | None, folder: object) ->
         offered = " and ".join(sorted(map(repr, entries)))
         raise InvalidRequestError(f"{folder} has weights of the variants {offered}; choose one with the option variant")
     return next(iter(entries.values()), None)
+
+
+def only_file(names: Collection[str], folder: object, usual: Sequence[str] = ()) -> str:
+    """The one safetensors file among a folder's `names`, or of several the one with a `usual` name."""
+    refuse_other_formats(names, folder)
+    candidates = [name for name in usual if name in names][:1] or sorted(
+        name for name in names if name.endswith(SUFFIX)
+    )
+    if len(candidates) != 1:
+        found = ", ".join(candidates[:10]) or "none"
+        raise InvalidRequestError(f"{folder} must hold one {SUFFIX} file, or name the file; found {found}")
+    return candidates[0]
 
 
 def refuse_other_formats(names: Collection[str], folder: object) -> None:

@@ -70,7 +70,7 @@ class LinearPart:
         return sum(lengths(self.rows))
 
 
-class Update(Protocol):
+class Correction(Protocol):
     """A LoRA's share in one layer."""
 
     def add_to(self, y: Tensor, x: Tensor) -> None: ...
@@ -92,7 +92,7 @@ class Linear(nn.Module):
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.parts = tuple(parts)
-        self.updates: Sequence[Update] = ()
+        self.updates: Sequence[Correction] = ()
         self._sum_over = sum_over
         # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
         outputs, inputs = weight.shape

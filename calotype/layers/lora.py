@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from calotype.layers.linear import Linear, ShardGroup
 from calotype.layers.places import Place
 
 Changes = Sequence[tuple[Place, Change]]
-"""One file, as this rank holds it."""
+"""One file, as this rank holds it. A change to a layer's bias has nothing else in it."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Update:
         """Correct the result `y` that a linear layer has made of `x`."""
         adapted = y[..., self.place.outputs]
         magnitude = self.change.magnitude
-        if magnitude is None:
+        if self.change.bias is not None:
+            adapted.add_(self.change.bias, alpha=self.strength)
+        elif magnitude is None:
             for term in self.change.terms:
                 adapted.add_(term.multiply(x), alpha=self.strength * term.scale)
         elif magnitude.of_rows:
@@ -45,19 +47,18 @@ class Update:
             inner, blend = magnitude.strengths(self.strength)
             scaled = (x * self._gains()).to(x.dtype)
             adapted.add_(F.linear(scaled - x, self.place.held) + inner * self._multiply(scaled), alpha=blend)
-        if self.change.bias is not None:
-            adapted.add_(self.change.bias, alpha=self.strength)
 
-    def merged(self, matrix: Tensor) -> Tensor:
-        """The place's matrix after this update, in float32. A layer's bias is not in it."""
+    def merged(self, matrix: Tensor, base: Tensor) -> Tensor:
+        """`matrix`, which earlier updates have made of the place's `base`, after this one. Both are float32."""
         if self.change.replacement is not None:
             matrix = self.change.replacement.float()[:, None] + self.place.offset
         magnitude = self.change.magnitude
         if magnitude is None:
             return matrix + self.strength * self.change.difference()
         inner, blend = magnitude.strengths(self.strength)
-        gains = self._gains()[:, None] if magnitude.of_rows else self._gains()
-        return matrix.lerp((matrix + inner * self.change.difference()) * gains, blend)
+        if magnitude.of_rows:
+            return matrix.lerp((matrix + inner * self.change.difference()) * self._gains()[:, None], blend)
+        return matrix + blend * ((base + inner * self.change.difference()) * self._gains() - base)
 
     def _multiply(self, x: Tensor) -> Tensor | float:
         return sum(term.scale * term.multiply(x) for term in self.change.terms)
@@ -72,31 +73,38 @@ class Update:
         return 0.0 if layer.bias is None else layer.bias[self.place.outputs]
 
 
-def updates_of(loras: Sequence[tuple[Changes, float]], group: ShardGroup) -> dict[Place, list[Update]]:
-    """For LoRAs with their strengths. A DoRA's lengths are measured without the other LoRAs."""
-    updates: dict[Place, list[Update]] = {}
-    for changes, strength in loras:
-        column_squares: dict[str, Tensor] = {}
-        for place, change in changes:
-            squares = sum_over = None
-            if magnitude := change.magnitude:
-                inner, _ = magnitude.strengths(strength)
-                squares = (place.matrix() + inner * change.difference()).square().sum(int(magnitude.of_rows))
-                if not magnitude.of_rows:  # one tensor, which each of the fused layers adds to
-                    squares = column_squares.setdefault(magnitude.layer, torch.zeros_like(squares)).add_(squares)
-                is_whole = place.has_all_columns if magnitude.of_rows else place.has_all_rows
-                sum_over = None if is_whole or group.size == 1 else group
-            updates.setdefault(place, []).append(Update(place, change, strength, squares, sum_over))
+def updates_of(changes: Changes, strength: float, group: ShardGroup) -> list[Update]:
+    """A DoRA's lengths are measured without any other LoRA."""
+    updates = []
+    column_squares: dict[str, Tensor] = {}
+    for place, change in changes:
+        squares = sum_over = None
+        if magnitude := change.magnitude:
+            inner, _ = magnitude.strengths(strength)
+            squares = (place.matrix() + inner * change.difference()).square().sum(1 if magnitude.of_rows else 0)
+            if not magnitude.of_rows:  # one tensor, which each of the fused layers adds to
+                squares = column_squares.setdefault(magnitude.layer, torch.zeros_like(squares)).add_(squares)
+            is_whole = place.has_all_columns if magnitude.of_rows else place.has_all_rows
+            sum_over = None if is_whole or group.size == 1 else group
+        updates.append(Update(place, change, strength, squares, sum_over))
     return updates
 
 
-def apply_updates(updates: dict[Place, list[Update]]) -> contextlib.ExitStack:
+def by_place(updates: Iterable[Update]) -> dict[Place, list[Update]]:
+    """In their order, except that biases come last, where no DoRA scales them."""
+    grouped: dict[Place, list[Update]] = {}
+    for update in sorted(updates, key=lambda update: update.change.bias is not None):
+        grouped.setdefault(update.place, []).append(update)
+    return grouped
+
+
+def apply_updates(updates: Iterable[Update]) -> contextlib.ExitStack:
     """Make the models compute with the updates until the result is closed. If this fails, nothing has changed.
 
     Ranks may differ in what they have applied between forwards, so nothing here may wait for another rank.
     """
     with contextlib.ExitStack() as undo:
-        for place, own in updates.items():
+        for place, own in by_place(updates).items():
             layer = place.layer
             if isinstance(layer, Linear):
                 undo.callback(setattr, layer, "updates", layer.updates)
@@ -111,9 +119,10 @@ def apply_updates(updates: dict[Place, list[Update]]) -> contextlib.ExitStack:
         return undo.pop_all()
 
 
-def merged(matrix: Tensor, updates: Sequence[Update]) -> Tensor:
+def merged(base: Tensor, updates: Sequence[Update]) -> Tensor:
+    matrix = base
     for update in updates:
-        matrix = update.merged(matrix)
+        matrix = update.merged(matrix, base)
     return matrix
 
 
@@ -132,9 +141,9 @@ class _ConvolutionHook:
             match update.change:
                 case Change(terms=(LowRank(down, up, scale),), magnitude=None):
                     self._kernels.append((down, update.strength * scale * up))
-                case _:
+                case Change(bias=None):
                     matrix = update.place.matrix()
-                    self._kernels.append(((update.merged(matrix) - matrix).to(update.place.held.dtype), None))
+                    self._kernels.append(((merged(matrix, [update]) - matrix).to(update.place.held.dtype), None))
 
     def __call__(self, layer: Any, inputs: tuple[Tensor], y: Tensor) -> None:
         channels_last = y.movedim(1, -1)

@@ -1,7 +1,7 @@
 """One component's tensors under diffusers' names, whichever layout its files have."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.loader.layouts import layout_of, resemblance
-from calotype.loader.names import Section
+from calotype.loader.layouts import resemblance, table_of
+from calotype.loader.names import Section, list_names
 from calotype.loader.stored import StoredTensors, Where
 from calotype.loader.vae_names import VAE_CLASSES, vae_name
 
@@ -22,7 +22,7 @@ _VAE_PREFIX = r"vae\.|first_stage_model\."
 _CLIP_PREFIXES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 
 
-class _Place(NamedTuple):
+class _Source(NamedTuple):
     stored_name: str
     section: Section
 
@@ -36,28 +36,29 @@ class ComponentFiles:
         self.stored = StoredTensors(checkpoint.weight_files(component))
         self._is_replaced = component in checkpoint.components
         class_name = checkpoint.index[component][1]
-        layout = layout_of(class_name)
+        table = table_of(class_name)
         vae_config = checkpoint.config(component) if class_name in VAE_CLASSES else None
 
-        self.own_names = _without_prefix(list(self.stored.headers), _prefix(component, class_name))
+        prefix = _prefix(component, class_name)
+        self.own_names = _without_prefix(list(self.stored.headers), prefix, may_hold_others=self.where.is_file())
         """By their stored names, this component's tensors without their prefix. Any others are another component's."""
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, _Place] = {}
+        self._sources: dict[str, _Source] = {}
         for stored_name, name in self.own_names.items():
             shape = self.stored.headers[stored_name].shape
-            for section in layout.tensor_sections(name if vae_config is None else vae_name(name, vae_config)):
-                if section.name in self._places:
-                    twin = self._places[section.name].stored_name
+            for section in table.tensor_sections(name if vae_config is None else vae_name(name, vae_config)):
+                if section.name in self._sources:
+                    twin = self._sources[section.name].stored_name
                     raise InvalidRequestError(f"{self.where} has {section.name} twice, as {twin} and as {stored_name}")
-                self._places[section.name] = _Place(stored_name, section)
+                self._sources[section.name] = _Source(stored_name, section)
                 self.shapes[section.name] = shape and (section.length(shape[0]), *shape[1:])
 
     def stored_name(self, name: str) -> str:
-        return self._places[name].stored_name
+        return self._sources[name].stored_name
 
     def read(self, name: str, where: Where = ()) -> Tensor:
         """Only `where` is read from the file."""
-        stored_name, section = self._places[name]
+        stored_name, section = self._sources[name]
         if section == Section(section.name):
             return self.stored.read(stored_name, where)
         wanted = where[0] if where else slice(0, self.shapes[name][0])
@@ -70,15 +71,20 @@ class ComponentFiles:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def warn_of_unused(self, warn: Warn) -> None:
-        """Name what the files hold beside the component's weights."""
+        """Name what the files hold beside the component's weights, or seem to lack."""
         if others := self.stored.headers.keys() - self.own_names.keys():
-            warn(f"only the {self.component} is taken from {self.where}, which leaves out {count(others)}")
+            warn(f"only the {self.component} is taken from {self.where}, which leaves out {list_names(others)}")
         if scales := self.stored.input_scales:
-            warn(f"activations are not rounded, so the input scales in {self.where} are not used: {count(scales)}")
+            warn(f"activations are not rounded, so the input scales in {self.where} are not used: {list_names(scales)}")
+
+        if unscaled := self.stored.unscaled_among_scaled():
+            warn(f"{self.where} has scales for other FP8 weights, but none for {list_names(unscaled)}, which get 1")
 
     def misfit(self, complaint: str, advice: str = "the weights and the config do not belong together") -> Exception:
         """The error for files that are not what the component's config describes."""
-        if self._is_replaced:
+        if any(re.search(r"\.(lora_|lokr_)", name) for name in self.stored.headers):
+            advice = "it is a LoRA, so pass it as lora or merged_lora"
+        elif self._is_replaced:
             advice = f"it cannot be this checkpoint's {self.component}{resemblance(self.stored.headers)}"
         return InvalidRequestError(f"{self.where} {complaint}; {advice}")
 
@@ -86,24 +92,18 @@ class ComponentFiles:
         return self.misfit(f"lacks the tensor {name}", "download the checkpoint again")
 
 
-def count(names: Collection[str]) -> str:
-    """Tensors as a message names them."""
-    first, *others = sorted(names)
-    if len(others) < 3:
-        return ", ".join([first, *others])
-    return f"{first}, {others[len(others) // 2]}, {others[-1]} and {len(others) - 2} more"
-
-
 def _prefix(component: str, class_name: str) -> str:
     if component == "vae":
         return _VAE_PREFIX
-    if not component.startswith("text_encoder"):
+    if component.startswith(("transformer", "unet")):
         return _DENOISER_PREFIX
     kind = _CLIP_PREFIXES.get(component, "clip_l") if "CLIP" in class_name else r"(?!clip_)\w+"
-    return rf"{component}\.|text_encoders\.{kind}\.transformer\."
+    return rf"text_encoders\.{kind}\.transformer\."
 
 
-def _without_prefix(names: list[str], prefix: str) -> dict[str, str]:
-    """Those that have the prefix or, if none has, all."""
+def _without_prefix(names: list[str], prefix: str, *, may_hold_others: bool) -> dict[str, str]:
+    """Those that have the prefix. If none has, or only some in a folder, it is a part of the model's own names."""
     own = {name: name[match.end() :] for name in names if (match := re.match(prefix, name))}
-    return own or {name: name for name in names}
+    if own and (may_hold_others or len(own) == len(names)):
+        return own
+    return {name: name for name in names}

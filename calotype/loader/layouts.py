@@ -3,21 +3,21 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from calotype.loader.names import Layout, Section, Sections, flat, fused, swapped
+from calotype.loader.names import NameTable, Section, Sections, flat, fused, swapped
 
-Table = dict[str, str | Sections]
+Entries = dict[str, str | Sections]
 
 
-def _inside(theirs: str, ours: str, table: Mapping[str, str | Sections]) -> Table:
+def _inside(theirs: str, ours: str, table: Mapping[str, str | Sections]) -> Entries:
     """`table` for the layers of a module, such as a block."""
-    outer: Table = {}
+    outer: Entries = {}
     for name, entry in table.items():
         sections = (Section(entry),) if isinstance(entry, str) else entry
         outer[f"{theirs}.{name}"] = tuple(section._replace(name=f"{ours}.{section.name}") for section in sections)
     return outer
 
 
-def _embedder(theirs: str, ours: str) -> Table:
+def _embedder(theirs: str, ours: str) -> Entries:
     return _inside(theirs, ours, {"in_layer": "linear_1", "out_layer": "linear_2"})
 
 
@@ -28,7 +28,7 @@ _TEXT_QKV = fused({"attn.add_q_proj": 1, "attn.add_k_proj": 1, "attn.add_v_proj"
 _DOUBLE = ("double_blocks.{}", "transformer_blocks.{}")
 _SINGLE = ("single_blocks.{}", "single_transformer_blocks.{}")
 
-_BOTH_FLUXES: Table = {
+_BOTH_FLUXES: Entries = {
     "img_in": "x_embedder",
     "txt_in": "context_embedder",
     "final_layer.linear": "proj_out",
@@ -51,7 +51,7 @@ _BOTH_FLUXES: Table = {
     **_inside(_DOUBLE[1], _DOUBLE[1], {"attn.to_qkv": _QKV, "attn.to_added_qkv": _TEXT_QKV}),
 }
 
-_FLUX1 = Layout(
+_FLUX1 = NameTable(
     {
         **_BOTH_FLUXES,
         **_embedder("time_in", "time_text_embed.timestep_embedder"),
@@ -89,7 +89,7 @@ _FLUX1 = Layout(
     input_layer="x_embedder",
 )
 
-_FLUX2 = Layout(
+_FLUX2 = NameTable(
     {
         **_BOTH_FLUXES,
         **_embedder("time_in", "time_guidance_embed.timestep_embedder"),
@@ -113,7 +113,7 @@ _FLUX2 = Layout(
 
 # Qwen-Image 2.1.
 
-_QWEN_IMAGE_21 = Layout(
+_QWEN_IMAGE_21 = NameTable(
     _inside(
         "transformer_blocks.{}",
         "transformer_blocks.{}",
@@ -125,7 +125,7 @@ _QWEN_IMAGE_21 = Layout(
 
 _WAN_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 _WAN_PICTURE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
-_WAN_BLOCK: Table = {
+_WAN_BLOCK: Entries = {
     **_inside("self_attn", "attn1", _WAN_ATTENTION),
     **_inside("cross_attn", "attn2", _WAN_ATTENTION | _WAN_PICTURE_ATTENTION),
     "ffn.0": "ffn.net.0.proj",
@@ -136,7 +136,7 @@ _WAN_BLOCK: Table = {
     "attn2.to_kv": fused({"attn2.to_k": 1, "attn2.to_v": 1}),
 }
 
-_WAN = Layout(
+_WAN = NameTable(
     {
         **_inside("time_embedding", "condition_embedder.time_embedder", {"0": "linear_1", "2": "linear_2"}),
         **_inside("text_embedding", "condition_embedder.text_embedder", {"0": "linear_1", "2": "linear_2"}),
@@ -163,7 +163,7 @@ _WAN = Layout(
     input_layer="patch_embedding",
 )
 
-_UMT5 = Layout(
+_UMT5 = NameTable(
     {
         "token_embedding": "shared",
         "norm": "encoder.final_layer_norm",
@@ -212,14 +212,14 @@ _TELLTALES = {
 }
 
 
-def layout_of(class_name: str) -> Layout:
+def table_of(class_name: str) -> NameTable:
     """By the name of a class of diffusers or transformers. It is empty for one whose other names are not known."""
-    return _BY_CLASS.get(class_name) or Layout({})
+    return _BY_CLASS.get(class_name) or NameTable({})
 
 
 def resemblance(names: Iterable[str]) -> str:
     """The end of an error's message: which model the file with these tensors seems to be for, if that shows."""
-    text = " ".join(map(flat, names))
+    text = " ".join(flat(name.removeprefix("transformer.")) for name in names)
     for model, pattern in _TELLTALES.items():
         if re.search(pattern, text):
             return f"; by its names, the file is for {model}"

@@ -1,7 +1,7 @@
 """From the name that a file gives a layer to the one that diffusers gives it. `layouts.py` has the tables."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,25 +54,33 @@ def flat(name: str) -> str:
     return name.replace(".", "_")
 
 
+def list_names(names: Collection[str]) -> str:
+    """Tensors as a message names them."""
+    first, *others = sorted(names)
+    if len(others) < 3:
+        return ", ".join([first, *others])
+    return f"{first}, {others[len(others) // 2]}, {others[-1]} and {len(others) - 2} more"
+
+
 @dataclass(frozen=True)
-class Layout:
-    """One model's other names. In both columns of `table`, braces stand for the number of a block.
+class NameTable:
+    """One model's other names. On both sides of `entries`, braces stand for the number of a block.
 
     `siblings` matches those of diffusers' names that only some of the model's relatives have, or have at this shape.
     A LoRA may know only the first inputs of `input_layer`, which relatives widen to see a picture.
     """
 
-    table: Mapping[str, str | Sections]
+    entries: Mapping[str, str | Sections]
     siblings: str | None = None
     input_layer: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "table", {flat(name): entry for name, entry in self.table.items()})
+        object.__setattr__(self, "entries", {flat(name): entry for name, entry in self.entries.items()})
 
     def sections(self, layer: str) -> Sections | None:
         """None if the table does not have the layer."""
         number = _BLOCK_NUMBER.search(flat(layer))
-        entry = self.table.get(_BLOCK_NUMBER.sub("{}", flat(layer), count=1))
+        entry = self.entries.get(_BLOCK_NUMBER.sub("{}", flat(layer), count=1))
         if entry is None:
             return None
         sections = (Section(entry),) if isinstance(entry, str) else entry

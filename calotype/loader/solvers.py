@@ -15,7 +15,15 @@ from calotype.config import unknown_name
 from calotype.errors import InvalidRequestError, describe
 from calotype.request import DiffusionSamplingParams
 
-_FLOW_ADVICE = "try FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler or DPMSolverMultistepScheduler"
+# Others have the options for a flow too, but stop short of its end or need a pipeline of their own.
+_FLOW_SOLVERS = (
+    "FlowMatchEulerDiscreteScheduler",
+    "FlowMatchHeunDiscreteScheduler",
+    "FlowMatchLCMScheduler",
+    "UniPCMultistepScheduler",
+    "DPMSolverMultistepScheduler",
+    "DPMSolverSinglestepScheduler",
+)
 
 
 def without_waits(stock: Any) -> Any:
@@ -32,25 +40,32 @@ def requested_solver(
     if name is None and flow_shift is None:
         return copy.deepcopy(own)
     kind = type(own) if name is None else _solver_class(name)
-    options = _options(kind)
-    changes: dict[str, Any] = {}
+    changes = {}
     if _is_for_flow(type(own), own.config):
-        if "use_flow_sigmas" in options:
-            changes |= {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
-        elif not _is_for_flow(kind, {}):
-            raise InvalidRequestError(f"this model predicts a flow, which {name} cannot follow; {_FLOW_ADVICE}")
-        if flow_shift is not None:
-            changes |= {_shift_option(kind): flow_shift, "use_dynamic_shifting": False}
-        elif _loses_shift(own, kind):
-            warn(f"{name} does not take over the shift of the checkpoint's scheduler; pass flow_shift")
-    elif flow_shift is not None or _is_for_flow(kind, {}):
-        raise InvalidRequestError(
-            f"{name if flow_shift is None else 'flow_shift'} is for flow models, and this is none"
-        )
+        changes = _flow_settings(own, kind, flow_shift, warn)
+    elif flow_shift is not None:
+        raise InvalidRequestError("flow_shift is for flow models, and this is none")
+    elif _is_for_flow(kind, {}):
+        raise InvalidRequestError(f"{name} is for flow models, and this is none")
     try:
         return (without_waits(kind) if is_native else kind).from_config(own.config, **changes)
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
         raise InvalidRequestError(f"{name} cannot be made from this checkpoint's config: {describe(error)}") from error
+
+
+def _flow_settings(own: Any, kind: Any, flow_shift: float | None, warn: Callable[[str], None]) -> dict[str, Any]:
+    if not isinstance(own, kind) and kind.__name__ not in _FLOW_SOLVERS:
+        raise InvalidRequestError(
+            f"this model predicts a flow, which {kind.__name__} cannot follow; these can: {', '.join(_FLOW_SOLVERS)}"
+        )
+    changes: dict[str, Any] = {}
+    if "use_flow_sigmas" in _options(kind):
+        changes |= {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+    if flow_shift is not None:
+        changes |= {_shift_option(kind): flow_shift, "use_dynamic_shifting": False}
+    elif _loses_shift(own, kind):
+        warn(f"{kind.__name__} does not take over the shift of the checkpoint's scheduler; pass flow_shift")
+    return changes
 
 
 def _solver_class(name: str) -> Any:

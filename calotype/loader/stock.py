@@ -11,8 +11,8 @@ from torch import Tensor
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.loader.component_files import ComponentFiles, Warn, count
-from calotype.loader.names import OwnNames
+from calotype.loader.component_files import ComponentFiles, Warn
+from calotype.loader.names import OwnNames, list_names
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class StockLoader:
         folder = self.checkpoint.locate(self.component)
         entry = self.checkpoint.entry(self.component)
         model, report = self._from_pretrained(folder, variant=entry and entry.variant, use_safetensors=True)
-        for name in self._required(report["missing_keys"]):
+        if name := self._first_required(report["missing_keys"]):
             raise files.lacks(name) if files else InvalidRequestError(f"{folder} lacks the tensor {name}")
         unused = set(report["unexpected_keys"])
         for pattern in model._keys_to_ignore_on_load_unexpected or ():  # which the libraries leave out of the report
@@ -88,8 +88,8 @@ class StockLoader:
             missing = report["missing_keys"]
         else:
             missing = model.load_state_dict(tensors, strict=False, assign=True).missing_keys
-        for name in self._required(missing):
-            raise files.lacks(name)
+        if lacking := self._first_required(missing):
+            raise files.lacks(lacking)
         return model.to(self.device)
 
     def _convert(self, files: ComponentFiles, converter: Any, model: Any) -> dict[str, Tensor]:
@@ -103,23 +103,26 @@ class StockLoader:
         if sum(map(torch.numel, tensors.values())) < sum(map(torch.numel, stored.values())):
             kept = {converted[name].untyped_storage().data_ptr() for name in tensors}
             gone = [name for name, tensor in stored.items() if tensor.untyped_storage().data_ptr() not in kept]
-            self.warn(f"diffusers' converter does not use all of {files.where}; what it drops is among {count(gone)}")
+            self.warn(
+                f"diffusers' converter does not use all of {files.where}; what it drops is among {list_names(gone)}"
+            )
         return tensors
 
     def _place(self, tensor: Tensor, name: str, model: Any) -> Tensor:
+        """Always a copy, or each weight would keep a mapping of the whole file."""
         if not tensor.is_floating_point():
-            return tensor.to(self.device)
+            return tensor.to(self.device, copy=True)
         stays_wide = not set(model._keep_in_fp32_modules or ()).isdisjoint(name.split("."))
         if self._is_of_transformers and self.dtype != torch.float16:
             stays_wide = False
-        return tensor.to(self.device, torch.float32 if stays_wide else self.dtype)
+        return tensor.to(self.device, torch.float32 if stays_wide else self.dtype, copy=True)
 
-    def _required(self, missing: Collection[str]) -> list[str]:
-        return sorted(name for name in missing if not name.startswith(self.optional))
+    def _first_required(self, missing: Collection[str]) -> str | None:
+        return min((name for name in missing if not name.startswith(self.optional)), default=None)
 
     def _warn_of_spare(self, names: Collection[str], where: object) -> None:
         if names:
-            self.warn(f"{self.stock.__name__} has no use for these tensors of {where}: {count(names)}")
+            self.warn(f"{self.stock.__name__} has no use for these tensors of {where}: {list_names(names)}")
 
 
 def _converter(stock: Any) -> Any:

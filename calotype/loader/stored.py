@@ -20,6 +20,7 @@ _NARROW_DTYPES = ("F8_E4M3", "F8_E5M2", "I8")
 _WEIGHT_SCALES = ("weight_scale", "scale_weight")
 _INPUT_SCALES = ("input_scale", "scale_input")
 _DESCRIPTOR = "comfy_quant"
+_PREFIX = re.compile(r"^(model\.)?(diffusion_model\.)?")
 _MARKER = "scaled_fp8"
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 _USUAL_ROTATION = 256
@@ -75,6 +76,10 @@ class StoredTensors:
     def is_quantised(self) -> bool:
         return bool(self._encodings) or any(header.dtype in _NARROW_DTYPES for header in self.headers.values())
 
+    def unscaled_among_scaled(self) -> list[str]:
+        narrow = [name for name, header in self.headers.items() if header.dtype in _NARROW_DTYPES]
+        return [name for name in narrow if name not in self._encodings] if self._encodings else []
+
     def read(self, name: str, where: Where = ()) -> Tensor:
         """Only `where` is read. A quantised tensor comes as float32, and any other as it is stored."""
         encoding = self._encodings.get(name)
@@ -102,15 +107,16 @@ class StoredTensors:
 
     def _refuse_other_formats(self) -> None:
         for kind, pattern in _OTHER_FORMATS.items():
-            for name in filter(re.compile(pattern).search, self._all):
+            if name := next(filter(re.compile(pattern).search, self._all), None):
                 raise self._unreadable(name, kind)
 
     def _take_companions(self, layer: str) -> None:
         """Take a layer's scales and descriptor out of `headers`, and learn from them how its weight is encoded."""
         name = f"{layer}.weight"
         header = self._all[name]
-        scale = next((f"{layer}.{kind}" for kind in _WEIGHT_SCALES if self.headers.pop(f"{layer}.{kind}", None)), None)
-        self.input_scales += [f"{layer}.{kind}" for kind in _INPUT_SCALES if self.headers.pop(f"{layer}.{kind}", None)]
+        scale = self._take(layer, _WEIGHT_SCALES)
+        if input_scale := self._take(layer, _INPUT_SCALES):
+            self.input_scales.append(input_scale)
         descriptor = self._descriptor(layer)
         if descriptor is not None and descriptor.get("format") not in _FORMATS:
             raise self._unreadable(name, f"ComfyUI's format {descriptor.get('format')!r}")
@@ -122,14 +128,21 @@ class StoredTensors:
             raise self._unreadable(name, f"scales of shape {self._all[scale].shape}, neither one nor one for each row")
         self._encodings[name] = _Encoding(scale, self._rotation(name, descriptor or {}))
 
+    def _take(self, layer: str, kinds: Sequence[str]) -> str | None:
+        """The name of the layer's tensor of one of these kinds, which leaves `headers`."""
+        for name in (f"{layer}.{kind}" for kind in kinds):
+            if name in self.headers:
+                del self.headers[name]
+                return name
+        return None
+
     def _descriptor(self, layer: str) -> dict[str, Any] | None:
         """ComfyUI describes a quantised layer in a tensor of JSON or, for all layers, in the file's metadata."""
-        name = f"{layer}.{_DESCRIPTOR}"
         try:
-            if self.headers.pop(name, None):
+            if name := self._take(layer, [_DESCRIPTOR]):
                 descriptor = json.loads(bytes(self._read_stored(name, ()).tolist()))
             else:
-                descriptor = self._described_layers.get(layer.removeprefix("model.").removeprefix("diffusion_model."))
+                descriptor = self._described_layers.get(_PREFIX.sub("", layer))
             if isinstance(descriptor, str):
                 return {"format": descriptor}
             return descriptor and descriptor | descriptor.get("params", {})
@@ -139,7 +152,7 @@ class StoredTensors:
     @functools.cached_property
     def _described_layers(self) -> dict[str, Any]:
         layers = json.loads(self.metadata.get("_quantization_metadata", "{}")).get("layers", {})
-        return {name.removeprefix("model.").removeprefix("diffusion_model."): entry for name, entry in layers.items()}
+        return {_PREFIX.sub("", name): entry for name, entry in layers.items()}
 
     def _rotation(self, name: str, descriptor: dict[str, Any]) -> int | None:
         if not descriptor.get("convrot"):

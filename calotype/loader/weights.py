@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import Linear, LinearPart, ShardGroup, Weight, lengths, weight_slices
-from calotype.loader.component_files import ComponentFiles, Warn, count
+from calotype.loader.component_files import ComponentFiles, Warn
+from calotype.loader.names import list_names
 from calotype.loader.stored import ADVICE, Where
 
 Widths = int | Sequence[int]
@@ -112,7 +113,7 @@ class Weights:
 
     def finish(self) -> None:
         if self._unread:
-            spare = count(set(map(self._files.stored_name, self._unread)))
+            spare = list_names(set(map(self._files.stored_name, self._unread)))
             raise self._files.misfit(f"has tensors that its config.json does not call for ({spare})")
 
     def warn_of_unused(self, warn: Warn) -> None:

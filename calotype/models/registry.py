@@ -42,7 +42,7 @@ def choose_planner(checkpoint: Checkpoint, config: DiffusionConfig) -> type[Plan
     if config.family is not None or checkpoint.pipeline not in PLANNERS:
         return chosen
     reason = chosen.why_adapter(checkpoint, config)
-    for component in checkpoint.other_classes.keys() - {"scheduler"}:
+    if component := min(checkpoint.other_classes.keys() - {"scheduler"}, default=None):
         reason = f"its {component} is replaced by one of the class {checkpoint.other_classes[component]}"
     if reason:
         logger.warning("%s runs through the diffusers adapter, because %s", checkpoint.pipeline, reason)

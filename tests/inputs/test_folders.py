@@ -43,7 +43,8 @@ def copy(tmp_path):
         ([PLAIN, HALF], "fp16", HALF),
         ([HALF, "diffusion_pytorch_model.bin"], None, HALF),
         ([PLAIN], "fp16", PLAIN),
-        (["model.safetensors", "model.safetensors.index.json"], None, "model.safetensors.index.json"),
+        (["model.safetensors", "model.safetensors.index.json"], None, "model.safetensors"),
+        ([PLAIN, f"{PLAIN}.index.json"], None, f"{PLAIN}.index.json"),
         (["model.safetensors", "model.safetensors.index.bf16.json"], "bf16", "model.safetensors.index.bf16.json"),
     ],
 )
@@ -79,7 +80,7 @@ def with_sentencepiece(folder):
     special = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
     sentences = iter(["a red fox in the snow", "the warm-up of a quick brown dog"])
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=sentences, model_writer=trained, vocab_size=28, **special
+        sentence_iterator=sentences, model_writer=trained, vocab_size=26, **special
     )
     (model / "tokenizer/spiece.model").write_bytes(trained.getvalue())
     return model

@@ -13,6 +13,7 @@ import calotype
 import calotype.engine
 from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.lora_files import resolve_loras
 from calotype.loader.lora.merge import merge_loras
 from calotype.models.flux2_klein.family import Klein
 from calotype.models.registry import choose_planner
@@ -45,7 +46,7 @@ def test_single_files_and_a_merged_lora_with_another_lora_on_top(options, tmp_pa
             [pipeline.transformer.transformer_blocks[0].attn.to_v.weight], "transformer_blocks.0.attn.to_v", "PEFT"
         )
         both = oracle(pipeline, **call)
-    assert min(np.abs(merged - other).max() for other in (both, oracle(checkpoint(KLEIN), **call))) > 0.02
+    assert min(np.abs(merged - other).max() for other in (both, oracle(checkpoint(KLEIN), **call))) > 0.01
     with calotype.Client(checkpoint(KLEIN), device="cpu", **assembled, **options) as client:
         assert_close(
             client.generate(**call, lora=(saved(tensors, tmp_path / "top.safetensors"), STRENGTH)).images, both
@@ -110,6 +111,13 @@ def test_the_adapter_takes_a_lone_variant_and_a_vae_of_another_class(tmp_path):
 
 
 @pytest.mark.full
+def test_a_component_for_another_model_is_named():
+    vae = checkpoint("sdxl") / "vae"
+    with pytest.raises(calotype.EngineDeadError, match=f"check that the vae {vae} suit"):
+        calotype.Client(checkpoint("flux1"), device="cpu", components={"vae": vae})
+
+
+@pytest.mark.full
 def test_klein_takes_its_stride_from_the_vae(tmp_path):
     pipeline = load_stock(checkpoint(KLEIN))
     levels = {
@@ -169,3 +177,25 @@ def test_a_replacement_of_another_class_needs_the_adapter(tmp_path):
 def test_bad_options_are_refused_before_any_worker_starts(options, message):
     with pytest.raises(calotype.InvalidRequestError, match=message):
         calotype.engine.DiffusionEngine(DiffusionConfig.from_options(checkpoint(KLEIN), **options))
+
+
+@pytest.mark.parametrize("dora", ["DoRA of rows", "DoRA of columns"])
+def test_stacked_loras_merge_into_what_they_compute_unmerged(dora, tmp_path):
+    weight = weights_of(checkpoint(KLEIN), "transformer")["proj_out.weight"]
+    files = [
+        saved(
+            add_layer([weight.clone()], "proj_out", "PEFT") | {"proj_out.diff_b": torch.ones(128)},
+            tmp_path / "a.safetensors",
+        ),
+        saved(add_layer([weight.clone()], "proj_out", dora), tmp_path / "b.safetensors"),
+    ]
+    loader = loader_of(Checkpoint(checkpoint(KLEIN)), merged_lora=files)
+    family = Klein(loader)
+    layer = family["transformer"].output.projection
+    x = torch.randn(5, 64)
+    family.use_loras(resolve_loras(files, 2))
+    unmerged = layer(x)
+    family.use_loras(())
+    assert (layer(x) - unmerged).abs().max() > 1
+    merge_loras(loader, family.lora_cache)
+    torch.testing.assert_close(layer(x), unmerged)

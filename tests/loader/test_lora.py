@@ -186,9 +186,8 @@ def plain_and(key, *shape):
 
 
 REFUSALS = {
-    "LoHa, which is not read: .*hada_w1_a": (plain_and(f"{QUERY}.hada_w1_a", 64, 4), None),
-    "no LoRA, LoKr, DoRA or difference: .*oft_blocks": (plain_and(f"{QUERY}.oft_blocks", 4, 16, 16), None),
-    "no LoRA, LoKr, DoRA or difference: .*proj_out.weight": (plain_and("transformer.proj_out.weight", 128, 64), None),
+    "LoHa, a kind of adapter that is not read: .*hada_w1_a": (plain_and(f"{QUERY}.hada_w1_a", 64, 4), None),
+    "OFT, .*oft_blocks": (plain_and(f"{QUERY}.oft_blocks", 4, 16, 16), None),
     "must have either lokr_w2 or its two factors": (plain_and(f"{QUERY}.lokr_w1", 4, 4), None),
     "has 63 lengths of a DoRA": (plain_and(f"{QUERY}.dora_scale", 63), None),
     "the same part of one layer": (plain_and(f"{QUERY}.lora_down.weight", 4, 64), None),
@@ -201,6 +200,7 @@ REFUSALS = {
     "the file is for FLUX.1$": (lambda: kohya(random_factors({"double_blocks.0.img_mod.lin": (384, 64)})), None),
     "no layer of this model matches lora_te": (lambda: random_factors({"lora_te_layers_99_mlp_up_proj": (4, 4)}), None),
     "a model's own weights and no LoRA": (lambda: weights_of(checkpoint(KLEIN), "transformer"), None),
+    "to_q.diff_b has NaN": (lambda: mixed_ranks() | {f"{QUERY}.diff_b": torch.full((64,), math.nan)}, None),
     "it holds no tensors": (dict, None),
     "rank 2 where its PEFT config says 4": (mixed_ranks, {"r": 4, "lora_alpha": 4}),
     "pissa": (mixed_ranks, PATTERNS | {"init_lora_weights": "pissa"}),
@@ -270,11 +270,22 @@ def test_an_encoders_lora_is_in_the_keys_of_its_encodings(engine, family, layer,
 def test_layers_that_the_model_has_no_use_for_are_named_to_every_caller(klein, write, tmp_path):
     useful = saved(mixed_ranks(), tmp_path / "useful.safetensors")
     spare = random_factors({"diffusion_model.guidance_in.in_layer": (64, 256), "text_encoder.lm_head": (9, 32)})
-    file = write(mixed_ranks() | spare)
+    file = write(mixed_ranks() | spare | {"emb_params": torch.ones(2, 2), "proj_out.weight": torch.ones(128, 64)})
     for result in [klein.generate(lora=file, **CALLS[KLEIN]) for _ in range(2)]:
         assert_close(media(result), lora_oracle(checkpoint(KLEIN), useful, **CALLS[KLEIN]))
         (warning,) = result.warnings
-        assert all(word in warning for word in (file, "guidance_in.in_layer", "lm_head"))
+        assert all(word in warning for word in (file, "guidance_in.in_layer", "lm_head", "3 more"))
+
+
+def test_a_layer_under_two_names_is_applied_once(klein, write, tmp_path):
+    split = lora_tensors(checkpoint(KLEIN), layers=r"^transformer_blocks\.0\.attn\.to_[qkv]")
+    result = klein.generate(
+        lora=write(split | random_factors({"double_blocks.0.img_attn.qkv": (192, 64)})), **CALLS[KLEIN]
+    )
+    assert_close(
+        media(result), lora_oracle(checkpoint(KLEIN), saved(split, tmp_path / "a.safetensors"), **CALLS[KLEIN])
+    )
+    assert "img_attn.qkv.lora_B.weight repeat layers" in result.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -291,6 +302,7 @@ def test_an_alpha_in_the_metadata(klein, write, tmp_path, metadata, down, scale)
     spelt = renamed(tensors, ("lora_A", down), ("lora_B", down.replace("_A", "_B").replace("down", "up")))
     result = klein.generate(lora=saved(spelt, tmp_path / "own.safetensors", metadata), **CALLS[KLEIN])
     assert_close(media(result), lora_oracle(checkpoint(KLEIN), (write(tensors), scale), **CALLS[KLEIN]))
+    assert ["ss_network_alpha" in warning for warning in result.warnings] == ([True] if scale == 1 else [])
 
 
 def test_a_peft_folder_has_its_alpha_in_its_config(klein, write, tmp_path):
@@ -300,25 +312,30 @@ def test_a_peft_folder_has_its_alpha_in_its_config(klein, write, tmp_path):
         (tmp_path / "peft" / "adapter_config.json").write_text(json.dumps({"r": 4} | config))
         result = klein.generate(lora=tmp_path / "peft", **CALLS[KLEIN])
         assert_close(media(result), lora_oracle(checkpoint(KLEIN), (write(tensors), scale), **CALLS[KLEIN]))
+    neighbour = saved(tensors, tmp_path / "peft" / "other.safetensors")
+    result = klein.generate(lora=neighbour, **CALLS[KLEIN])
+    assert_close(media(result), lora_oracle(checkpoint(KLEIN), neighbour, **CALLS[KLEIN]))
+    assert "adapter_config.json beside it is not read" in result.warnings[0]
 
 
 @pytest.mark.parametrize(
-    ("path", "expert"),
+    ("path", "expert", "warns"),
     [
-        ("/a/high_noise_model.safetensors", "transformer"),
-        ("/high/Wan2.2-T2V-LOW-fp16.safetensors", "transformer_2"),
-        ("/a/DetailLowNoise.safetensors", "transformer_2"),
-        ("/a/wan22lownoise_lownoise2.safetensors", "transformer_2"),
-        ("/low_noise/adapter_model.safetensors", "transformer_2"),
-        ("/hub/models--highly--ink-low/snapshots/0a/lora.safetensors", "transformer_2"),
-        ("/slow/yellow_highway.safetensors", None),
-        ("/a/high_and_low.safetensors", None),
+        ("/a/high_noise_model.safetensors", "transformer", False),
+        ("/a/Wan2.2-T2V-LOW-fp16.safetensors", "transformer_2", False),
+        ("/a/DetailLowNoise.safetensors", "transformer_2", False),
+        ("/a/high_heels_lownoise2.safetensors", "transformer_2", False),
+        ("/low_noise/adapter_model.safetensors", "transformer_2", False),
+        ("/hub/models--highly--ink-low/snapshots/0a/lora.safetensors", "transformer_2", False),
+        ("/high_noise/low_poly.safetensors", "transformer_2", True),
+        ("/slow/yellow_highway.safetensors", "transformer", True),
+        ("/a/high_and_low.safetensors", "transformer", True),
     ],
 )
-def test_a_files_name_chooses_its_expert(path, expert):
+def test_a_files_name_chooses_its_expert(path, expert, warns):
     warnings = []
-    chosen = choose_denoiser(LoRAFile(path, ""), ["transformer", "transformer_2"], False, warnings.append)
-    assert (chosen, len(warnings)) == (expert or "transformer", 0 if expert else 1)
+    chosen = choose_denoiser(LoRAFile(path, ""), ["transformer", "transformer_2"], {""}, warnings.append)
+    assert (chosen, len(warnings)) == (expert, warns)
 
 
 def test_folders_and_hub_ids_name_a_file(tmp_path, monkeypatch):

@@ -9,8 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import calotype
+from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import weight_slices
 from calotype.loader.components import Loader
@@ -35,7 +37,7 @@ def replaced(family, component, file):
 
 
 def loader_of(folder, dtype=torch.float32, **options):
-    config = calotype.DiffusionConfig(str(folder.path), **options)
+    config = DiffusionConfig(str(folder.path), **options)
     return Loader(folder, config, CPU, dtype, SimpleNamespace(rank=0, size=1), True, lambda phase: None)
 
 
@@ -80,6 +82,16 @@ def test_a_rotation_that_only_the_metadata_describes(tmp_path):
     layers = {"a": json.loads(bytes(stored.pop("a.comfy_quant").tolist()))}
     file = saved(stored, tmp_path / "a.safetensors", {"_quantization_metadata": json.dumps({"layers": layers})})
     torch.testing.assert_close(StoredTensors([Path(file)]).read("a.weight"), values["a.weight"])
+
+
+def test_a_scale_that_one_weight_lacks_is_warned_of(tmp_path):
+    stored, _ = quantised(weights_of(checkpoint("wan"), "transformer"), "BFL FP8")
+    del stored["proj_out.weight_scale"]
+    warnings = []
+    open_weights(replaced("wan", "transformer", saved(stored, tmp_path / "a.safetensors"))).warn_of_unused(
+        warnings.append
+    )
+    assert "but none for proj_out.weight," in warnings[-1]
 
 
 BYTES = torch.zeros(4, 4, dtype=torch.uint8)
@@ -199,10 +211,14 @@ def test_a_file_that_cannot_be_used_is_named(component, tmp_path):
         "a.ckpt": b"PK",
         "a.gguf": b"GGUF",
     }
+    contents["config.json"] = b"{}"
+    saved({"a.lora_A.weight": torch.ones(1)}, tmp_path / "lora.safetensors")
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
     for name, message in {
         "a.safetensors": f"lacks the tensor .* cannot be this checkpoint's {component}; .* the file is for Wan",
+        "lora.safetensors": "it is a LoRA",
+        "config.json": "is a config; give the folder",
         "short.safetensors": "is damaged",
         "empty.safetensors": "is damaged",
         "a.ckpt": "holds pickled weights",
@@ -237,3 +253,11 @@ def test_loading_takes_no_second_copy(tmp_path):
     file = saved(stored, tmp_path / "large.safetensors")
     for way in ("1", "2", "stock"):
         assert 0.9 < float(subprocess.check_output([sys.executable, "-c", MEASURE, model, file, way])) < 1.3, way
+
+
+def test_a_folders_own_names_may_begin_like_a_prefix(tmp_path):
+    stock = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9))
+    stock.save_pretrained(tmp_path / "language_model")
+    index = {"_class_name": "AnyPipeline", "language_model": ["transformers", "GPT2LMHeadModel"]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    torch.testing.assert_close(loader_of(Checkpoint(tmp_path)).model("language_model").state_dict(), stock.state_dict())

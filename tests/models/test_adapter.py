@@ -32,7 +32,7 @@ from tests.support import (
     stock,
 )
 from tests.support.checkpoints import update_json
-from tests.support.files import saved
+from tests.support.files import renamed, saved
 from tests.support.loras import lora_oracle, lora_tensors
 from tests.support.random_loras import STRENGTH, add_layer, by_hand
 from tests.support.runner import SteeredRunner
@@ -245,8 +245,9 @@ def kohya_sdxl_lora():
     shapes = {
         "lora_unet_input_blocks_3_1_transformer_blocks_0_attn1_to_v": ((4, 64), (64, 4)),
         "lora_unet_input_blocks_1_0_in_layers_2": ((4, 32, 3, 3), (32, 4, 1, 1)),
-        "lora_te1_text_model_encoder_layers_0_mlp_fc1": ((4, 32), (64, 4)),
+        "lora_te1_text_model_encoder_layers_0_self_attn_out_proj": ((4, 32), (32, 4)),
         "lora_te2_text_model_encoder_layers_1_self_attn_v_proj": ((4, 32), (32, 4)),
+        "lora_te2_text_model_encoder_layers_1_self_attn_out_proj": ((4, 32), (32, 4)),
     }
     generator = torch.Generator().manual_seed(0)
     tensors = {}
@@ -263,6 +264,13 @@ def test_a_kohya_lora_and_the_pipelines_own_scale_for_it(sdxl, tmp_path):
     expected = lora_oracle(checkpoint("sdxl"), lora, **call)
     assert np.abs(expected - oracle(checkpoint("sdxl"), **call)).max() > 0.02
     assert_close(sdxl.generate(**call, lora=lora).images, expected)
+
+    dotted = {"lora_unet_input_blocks_1_0_in_layers_2": "diffusion_model.input_blocks.1.0.in_layers.2"}  # ComfyUI's
+    dotted["lora_unet_input_blocks_3_1_transformer_blocks_0_attn1_to_v"] = (
+        "diffusion_model.input_blocks.3.1.transformer_blocks.0.attn1.to_v"
+    )
+    comfy = {renamed(key, dotted): tensor for key, tensor in kohya_sdxl_lora().items()}
+    assert_close(sdxl.generate(**call, lora=saved(comfy, tmp_path / "comfy.safetensors")).images, expected)
 
     beyond = {
         key.replace("blocks_3_1_transformer_blocks_0", "blocks_3_1_transformer_blocks_7"): tensor
@@ -292,6 +300,9 @@ def test_a_requests_own_scheduler(sdxl, sd3):
     assert_scheduler_matches(sdxl, checkpoint("sdxl"), call, {"scheduler": "EulerAncestralDiscreteScheduler"}, {})
     heun = {"scheduler": "FlowMatchHeunDiscreteScheduler", "flow_shift": 2}
     assert_scheduler_matches(sd3, checkpoint("sd3"), call, heun, {"shift": 2})
+    shifted = {"scheduler": "DPMSolverMultistepScheduler", "flow_shift": 2}
+    flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 2}
+    assert_scheduler_matches(sd3, checkpoint("sd3"), call, shifted | {"mu": 1.0}, flow)
     with pytest.raises(InvalidRequestError, match="flow_shift is for flow models"):
         sdxl.generate(**call, flow_shift=3)
 
@@ -309,8 +320,9 @@ def test_a_control_lora_widens_the_model_through_the_pipelines_own_loader(tmp_pa
     beyond = {key.replace("blocks.1", "blocks.7"): tensor for key, tensor in tensors.items()}
     with start(model) as client:
         assert_close(client.generate(**call, lora=lora).images, lora_oracle(model, lora, **call))
-        with pytest.raises(InvalidRequestError, match=r"only \d+ of its \d+ layers"):
-            client.generate(**call, lora=saved(beyond, tmp_path / "beyond.safetensors"))
+        assert client.generate(**call, lora=lora).warnings == []
+        (warning,) = client.generate(**call, lora=saved(beyond, tmp_path / "beyond.safetensors")).warnings
+        assert "blocks.7" in warning and "blocks.0" not in warning
 
 
 def test_a_lora_lasts_one_request(sd3, tmp_path):

@@ -308,6 +308,7 @@ FIXED = {"use_dynamic_shifting": False}
         ({"flow_shift": 1.5}, FIXED | {"shift": 1.5}),
         ({"scheduler": "UniPCMultistepScheduler"}, FLOW),
         ({"scheduler": "DPMSolverMultistepScheduler"}, FLOW),
+        ({"scheduler": "DPMSolverSinglestepScheduler"}, FLOW),
         ({"scheduler": "UniPCMultistepScheduler", "flow_shift": 2}, FLOW | FIXED | {"flow_shift": 2}),
     ],
 )
@@ -326,9 +327,10 @@ def test_a_stochastic_scheduler_repeats_with_its_seed(plain):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"scheduler": "UniPCScheduler"}, "did you mean 'UniPCMultistepScheduler'"),
+        ({"scheduler": "UniPCMultiStepScheduler"}, "did you mean 'UniPCMultistepScheduler'"),
         ({"scheduler": "os.system"}, "the name of a class of diffusers"),
         ({"scheduler": "DDIMScheduler"}, "predicts a flow, which DDIMScheduler cannot follow"),
+        ({"scheduler": "DEISMultistepScheduler"}, "cannot follow; these can: FlowMatchEuler"),
         ({"scheduler": "FlowMatchHeunDiscreteScheduler"}, "two forwards a step"),
         ({"scheduler": "DPMSolverMultistepScheduler", "sigmas": [1, 0.5]}, "takes no sigmas"),
         ({"flow_shift": 0}, "flow_shift must be a number"),

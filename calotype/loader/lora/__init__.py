@@ -1,1 +1,4 @@
-"""LoRA files: `keys` and `parts` read one, `matching` finds its layers in a model, and `cache` and `merge` use it."""
+"""LoRA files. `reading` takes one through its `keys`, `parts` and `matching` to this rank's `shares` of its changes.
+
+`cache` applies those for a request, and `merge` for good.
+"""

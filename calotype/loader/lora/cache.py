@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from cachetools import LRUCache
@@ -11,21 +11,25 @@ from torch import nn
 
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.lora_files import fingerprint
-from calotype.layers.lora import Changes, apply_updates, updates_of
+from calotype.layers.lora import Changes, Update, apply_updates, updates_of
 from calotype.loader.components import Loader
-from calotype.loader.layouts import layout_of
+from calotype.loader.layouts import table_of
 from calotype.loader.lora.converter import Converter
 from calotype.loader.lora.keys import is_encoder
-from calotype.loader.lora.matching import Adaptable, LoRA, LoRAReader
+from calotype.loader.lora.matching import Adaptable
+from calotype.loader.lora.reading import LoRA, read_lora
 from calotype.request import LoRAFile
 
 _LONGEST_CAUSE = 1000
 
 
-class _Loaded(NamedTuple):
+@dataclass
+class _Held:
     changes: Changes
     warnings: list[str]
     adapts_encoders: bool
+    last_updates: dict[float, list[Update]] = field(default_factory=dict)
+    """At the scale that it last had. A DoRA's take a pass over all its layers' weights to make."""
 
 
 class LoRACache:
@@ -44,7 +48,7 @@ class LoRACache:
         self._components = components
         self._converter = converter
         self._models: dict[str, Adaptable] = {}
-        self._loaded: LRUCache[tuple[str, str | None], _Loaded] = LRUCache(loader.config.max_loras)
+        self._loaded: LRUCache[tuple[str, str | None], _Held] = LRUCache(loader.config.max_loras)
         self._applied = contextlib.ExitStack()
         self._warnings: list[str] = []
         self.active: tuple[LoRAFile, ...] = ()
@@ -59,8 +63,7 @@ class LoRACache:
         self._applied.close()
         self.active = self.of_encoders = ()  # in case what follows runs out of memory
         self._warnings = []
-        updates = updates_of([(loras[file].changes, file.scale) for file in files], self._loader.shard_group)
-        self._applied = apply_updates(updates)
+        self._applied = apply_updates([own for file in files for own in self._updates(loras[file], file.scale)])
         self.active = files
         self.of_encoders = tuple(file for file in files if loras[file].adapts_encoders)
         self._warnings = [warning for lora in loras.values() for warning in lora.warnings]
@@ -78,7 +81,7 @@ class LoRACache:
             name: self._adaptable(name, model) for name, model in self._components().items()
         }
         try:
-            lora = LoRAReader(file, self._models, self._converter(), has_encoders=self._loader.is_leader).read()
+            lora = read_lora(file, self._models, self._converter(), is_leader=self._loader.is_leader)
             # Pages are keyed by the fingerprint, so other weights must never run under it.
             if fingerprint(Path(file.path)) != file.fingerprint:
                 raise ValueError("the file changed after the request was accepted")
@@ -92,11 +95,16 @@ class LoRACache:
             self._loader.warn(warning)
         return lora
 
+    def _updates(self, lora: _Held, scale: float) -> list[Update]:
+        if scale not in lora.last_updates:
+            lora.last_updates = {scale: updates_of(lora.changes, scale, self._loader.shard_group)}
+        return lora.last_updates[scale]
+
     def _adaptable(self, component: str, model: nn.Module) -> Adaptable:
         checkpoint = self._loader.checkpoint
-        return Adaptable(model, layout_of(checkpoint.index[component][1] if checkpoint.has(component) else ""))
+        return Adaptable(model, table_of(checkpoint.index[component][1] if checkpoint.has(component) else ""))
 
-    def _load(self, file: LoRAFile) -> _Loaded:
+    def _load(self, file: LoRAFile) -> _Held:
         key = (file.fingerprint, file.target)
         if key not in self._loaded:
             lora = self.read(file)
@@ -105,5 +113,5 @@ class LoRACache:
                 for place, change in placed:
                     dtype = self._loader.dtype if place.is_quantised else place.held.dtype
                     changes.append((place, change.to(place.held.device, dtype if place.layer else torch.float32)))
-            self._loaded[key] = _Loaded(changes, lora.warnings, any(map(is_encoder, lora.changes)))
+            self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)))
         return self._loaded[key]

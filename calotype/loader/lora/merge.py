@@ -1,5 +1,6 @@
 """`merged_lora`: adding LoRAs to the weights for good. Sums are taken in float32, and rounded once."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from calotype.errors import InvalidRequestError
 from calotype.inputs.lora_files import find_merged_loras
 from calotype.layers.linear import Linear, frozen
-from calotype.layers.lora import Update, merged, updates_of
+from calotype.layers.lora import Update, by_place, merged, updates_of
 from calotype.layers.places import Place
 from calotype.loader.components import Loader
 from calotype.loader.lora.cache import LoRACache
@@ -25,29 +26,28 @@ def merge_loras(loader: Loader, cache: LoRACache) -> None:
     loader.announce("merging LoRAs")
     loras = [(cache.read(file), file.scale) for file in files]
     for component in sorted({component for lora, _ in loras for component in lora.changes}):
-        changes = []
+        updates = []
         for lora, scale in loras:
-            placed = lora.changes.get(component, [])
-            changes.append(([(place, change.to(place.held.device, torch.float32)) for place, change in placed], scale))
-        loss = _merge(updates_of(changes, loader.shard_group), loader, component)
+            shares = lora.changes.get(component, [])
+            changes = [(place, change.to(place.held.device, torch.float32)) for place, change in shares]
+            updates += updates_of(changes, scale, loader.shard_group)
+        loss = _merge(by_place(updates), loader, component)
         if loss > _TOLERABLE_LOSS:
             loader.warn(
                 f"rounding to {str(loader.dtype).removeprefix('torch.')} loses {loss:.0%} of what merged_lora adds to "
-                f"the {component}; pass {files[0].path} as each request's lora instead, which keeps all of it"
+                f"the {component}; pass it as each request's lora instead, whose factors stay beside the weights"
             )
     cache.clear()
 
 
 def _merge(updates: dict[Place, list[Update]], loader: Loader, component: str) -> float:
     """Returns the share of the change that is lost, measured along the change itself so that noise does not count."""
-    is_native = any(isinstance(place.layer, Linear) for place in updates)
-    weights = loader.open_weights(component) if is_native else None
+    weights = functools.cache(lambda: loader.open_weights(component))
     wanted = kept = 0.0
     for place, own in updates.items():
         if place.is_quantised:
             raise InvalidRequestError(f"merged_lora cannot change the quantised {component}; pass it as lora instead")
-        is_stored = weights is not None and isinstance(place.layer, Linear)
-        before = _read_again(place, weights) if weights and is_stored else place.matrix().clone()
+        before = _read_again(place, weights()) if isinstance(place.layer, Linear) else place.matrix().clone()
         after = merged(before, own)
         place.held.copy_(after.view(place.held.shape))
         difference = after - before

@@ -30,6 +30,9 @@ def read_change(layer: FileLayer, read: Callable[[str], Tensor], strengths: Stre
         if part in _NEEDS and _NEEDS[part] not in layer.keys:
             raise ValueError(f"{key} lacks the factor that goes with it")
     parts = {part: read(key) for part, key in layer.keys.items()}
+    for part, tensor in parts.items():
+        if not tensor.isfinite().all():
+            raise ValueError(f"{layer.keys[part]} has NaN or infinite values")
 
     def scale(rank: int | None) -> float:
         if "alpha" not in parts:

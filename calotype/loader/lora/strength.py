@@ -1,13 +1,14 @@
 """A LoRA's alpha, where it is not kept in a tensor beside the layer."""
 
+import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from calotype.inputs.lora_files import peft_config
+from calotype.inputs.lora_files import PEFT_CONFIG, PEFT_NAME, peft_config
 from calotype.inputs.weight_files import read_json
 from calotype.loader.lora.keys import DENOISER, FileLayer, split_prefix
 
@@ -19,14 +20,28 @@ _PEFT_DEFAULT = 8
 class Strengths:
     """From PEFT's config, in the file's metadata or in its folder, and else from a plain entry of the metadata."""
 
-    def __init__(self, path: Path, metadata: Mapping[str, str], has_alpha_tensors: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        metadata: Mapping[str, str],
+        layers: Collection[FileLayer],
+        components: Collection[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        has_alpha_tensors = any("alpha" in layer.keys for layer in layers)
         self._metadata = {} if has_alpha_tensors else metadata
+        self._warn = functools.cache(warn)  # each once
         self._configs: dict[str, dict[str, Any]] = {}
-        for name, value in json.loads(metadata.get("lora_adapter_metadata") or "{}").items():
-            component, option = split_prefix(name, ())
+        for name, value in _peft_metadata(metadata).items():
+            component, option = split_prefix(name, components)
             self._configs.setdefault(component, {})[option] = value
-        config_file = peft_config(path)
-        self._of_folder = read_json(config_file) if config_file and not self._configs else {}
+        self._of_folder: dict[str, Any] = {}
+        if self._configs:
+            return
+        if config_file := peft_config(path):
+            self._of_folder = read_json(config_file)
+        elif path.with_name(PEFT_CONFIG).exists() and not has_alpha_tensors:
+            warn(f"the {PEFT_CONFIG} beside it is not read; if it is this file's, name the file {PEFT_NAME}")
 
     def scale(self, layer: FileLayer, rank: int | None) -> float:
         """Alpha over rank. Only a LoKr can have no `rank`."""
@@ -35,11 +50,25 @@ class Strengths:
             config = self._configs.get(DENOISER, {})
         if config.keys() & {"r", "lora_alpha"}:
             return _scale_by_peft(config, layer.layer, rank)
-        alpha = self._metadata.get("lora_alpha") or self._metadata.get("alpha")
-        # Tools that convert kohya's files multiply its alpha in and keep its metadata. They also rename the factors.
-        if alpha is None and ".lora_down." in layer.keys.get("down", ""):
-            alpha = self._metadata.get("ss_network_alpha")
-        return 1.0 if rank is None or alpha in (None, "None", "Dynamic") else float(alpha) / rank
+        if rank is None:
+            return 1.0
+        if alpha := self._metadata.get("lora_alpha") or self._metadata.get("alpha"):
+            return float(alpha) / rank
+        alpha = self._metadata.get("ss_network_alpha", "")
+        if not re.fullmatch(r"\d+(\.\d*)?", alpha) or float(alpha) == rank:
+            return 1.0
+        if ".lora_down." in layer.keys.get("down", ""):
+            return float(alpha) / rank
+        # Tools that convert kohya's files rename the factors and multiply its alpha in, and some keep its metadata.
+        self._warn(f"its ss_network_alpha of {alpha} is taken to be in its factors; if not, scale it by {alpha}/rank")
+        return 1.0
+
+
+def _peft_metadata(metadata: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(metadata.get("lora_adapter_metadata") or "{}"))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its metadata's lora_adapter_metadata is no JSON object ({error})") from error
 
 
 def _scale_by_peft(config: Mapping[str, Any], layer: str, rank: int | None) -> float:

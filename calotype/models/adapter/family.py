@@ -133,6 +133,8 @@ class DiffusersAdapter(WholeFamily):
             pipeline.scheduler = requested_solver(
                 pipeline.scheduler, call.scheduler, call.flow_shift, rows[0].state.warn, is_native=False
             )
+            if call.flow_shift is not None:
+                _ignore_mu(pipeline.scheduler)
         arguments = {
             name: tuple(value) if isinstance(value, list) and hints.is_tuple(signature.types[name]) else value
             for name, value in copy.deepcopy(call.arguments).items()
@@ -196,6 +198,17 @@ class DiffusersAdapter(WholeFamily):
                 vae.disable_tiling()
             if vae.dtype != dtype:  # SDXL widens its VAE to decode, and does not go back after a failure
                 vae.to(dtype)
+
+
+def _ignore_mu(scheduler: Any) -> None:
+    """Pipelines pass the shift that they work out from the size, which some solvers refuse beside a fixed one."""
+    set_timesteps = scheduler.set_timesteps
+
+    @functools.wraps(set_timesteps)
+    def without_mu(*arguments: Any, mu: float | None = None, **options: Any) -> None:
+        set_timesteps(*arguments, **options)
+
+    scheduler.set_timesteps = without_mu
 
 
 def _check_decoded(decoder: nn.Module, inputs: Any, pixels: Any) -> None:

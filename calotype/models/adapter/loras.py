@@ -9,8 +9,9 @@ import torch
 
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.weight_files import open_safetensors
-from calotype.loader.component_files import count
+from calotype.loader.layouts import table_of
 from calotype.loader.lora.keys import group_keys
+from calotype.loader.names import OwnNames, Section, list_names
 from calotype.request import LoRAFile
 
 
@@ -56,14 +57,23 @@ class PipelineLoRAs:
             str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True
         )
 
-        models = [part for part in self._pipeline.components.values() if isinstance(part, torch.nn.Module)]
-        adapted = sum(key.endswith(f".lora_A.{name}") for model in models for key, _ in model.named_modules())
-        if not adapted or adapted < sum("down" in layer.keys for layer in layers):
-            raise ValueError(f"only {adapted} of its {len(layers)} layers match this model's")
+        adapted = set()
+        tables = []
+        for model in self._pipeline.components.values():
+            if isinstance(model, torch.nn.Module):
+                tables.append(table_of(type(model).__name__))
+                adapted |= {
+                    key.removesuffix(f".lora_A.{name}") for key, _ in model.named_modules() if key.endswith(name)
+                }
+        if not adapted:
+            raise ValueError("it matches no layer of this model")
+        own_names = OwnNames(adapted)
         for layer in layers:
-            unknown += [key for part, key in layer.keys.items() if part.startswith(("diff", "dora", "lokr"))]
+            sections = next(filter(None, (table.sections(layer.layer) for table in tables)), [Section(layer.layer)])
+            is_adapted = all(own_names.find(section.name) for section in sections)
+            unknown += [key for part, key in layer.keys.items() if not _is_applied(part, is_adapted)]
         if unknown:
-            self._warnings.append(f"the LoRA {path}: the pipeline's own loader may leave out {count(unknown)}")
+            self._warnings.append(f"the LoRA {path}: the pipeline's own loader may leave out {list_names(unknown)}")
 
     def _unload(self) -> None:
         restores = "reset_to_overwritten_params"  # the layers that were widened
@@ -71,3 +81,7 @@ class PipelineLoRAs:
         self._pipeline.unload_lora_weights(**{restores: True} if restores in offered else {})
         self._active = ()
         self._warnings = []
+
+
+def _is_applied(part: str, is_adapted: bool) -> bool:
+    return part == "replacement" or (is_adapted and part in ("down", "up", "up_bias", "alpha", "magnitude"))

@@ -10,6 +10,7 @@ from torch import Tensor
 from calotype.errors import InvalidRequestError
 from calotype.layers.positions import unpatchify
 from calotype.loader.components import Loader
+from calotype.loader.lora.experts import expert_named
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
@@ -31,6 +32,9 @@ class Wan(SegmentFamily):
         for expert in experts(loader.checkpoint):
             build = functools.partial(self.transformer_class, expert=expert)
             config = self.load_transformer(loader, build, self.config_class, expert)
+            file = loader.checkpoint.single_file(expert)
+            if file and loader.checkpoint.has(LATE) and expert_named(file.stem) not in (None, expert):
+                loader.warn(f"{file} is given as the {expert}, and by its name it is the other expert")
         self.channels = config.in_channels
         self.patch = config.patch_size
         index = loader.checkpoint.settings(WanIndex)
