@@ -91,7 +91,7 @@ class Checkpoint:
             own._download(repository, found, variant)
         if own.is_modular:
             for name, source in sources_in(own.read_json(MODULAR_INDEX_FILE)).items():
-                if name not in found and not (own.path / name).is_dir():
+                if own.has(name) and name not in found and not (own.path / name).is_dir():
                     found[name] = find_component(name, source.place, variant or source.variant, source.revision)
         checkpoint = cls(own.path, found, variant)
         checkpoint._check_variant()

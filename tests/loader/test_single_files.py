@@ -247,12 +247,13 @@ print((peak - before) / sum(tensor.nbytes for tensor in model.state_dict().value
 
 
 @pytest.mark.full
-def test_loading_takes_no_second_copy(tmp_path):
+def test_loading_takes_no_second_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # as at published sizes, no freed tensor stays in the heap
     model = checkpoint("flux2-klein", num_attention_heads=16, num_layers=8, num_single_layers=12)
     stored, _ = quantised(in_makers_layout("flux2", weights_of(model, "transformer")), "BFL FP8", "blocks")
     file = saved(stored, tmp_path / "large.safetensors")
     for way in ("1", "2", "stock"):
-        assert 0.9 < float(subprocess.check_output([sys.executable, "-c", MEASURE, model, file, way])) < 1.3, way
+        assert 0.9 < float(subprocess.check_output([sys.executable, "-c", MEASURE, model, file, way])) < 1.1, way
 
 
 def test_a_folders_own_names_may_begin_like_a_prefix(tmp_path):
