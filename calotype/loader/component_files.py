@@ -76,7 +76,6 @@ class ComponentFiles:
             warn(f"only the {self.component} is taken from {self.where}, which leaves out {list_names(others)}")
         if scales := self.stored.input_scales:
             warn(f"activations are not rounded, so the input scales in {self.where} are not used: {list_names(scales)}")
-
         if unscaled := self.stored.unscaled_among_scaled():
             warn(f"{self.where} has scales for other FP8 weights, but none for {list_names(unscaled)}, which get 1")
 

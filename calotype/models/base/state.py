@@ -90,8 +90,6 @@ class DiffusionRequestState:
 
     plan: Plan = field(default_factory=Plan)
     loras: tuple[LoRAFile, ...] = ()
-    warnings: list[str] = field(default_factory=list)
-    """For the caller. Each stands once, however often the request is encoded."""
     encoded: dict[str, Tensor] = field(default_factory=dict)
     """What the family's `encode` returned."""
     stored: dict[int | str, int] = field(default_factory=dict)
@@ -108,6 +106,8 @@ class DiffusionRequestState:
     unread_timers: list[TimedStage] = field(default_factory=list)
     decode_checked_beside: int = -1
     """The bytes that the K/V pool could have given up when the decode was found to fit."""
+    warnings: list[str] = field(default_factory=list)
+    """For the caller. Each stands once, however often the request is encoded."""
 
     @property
     def total_steps(self) -> int:
