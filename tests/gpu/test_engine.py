@@ -16,6 +16,7 @@ from tests.support import (
     assert_close,
     assert_idle,
     assert_matches,
+    assert_scheduler_matches,
     checkpoint,
     eventually,
     oracle,
@@ -108,6 +109,8 @@ def test_single_files_a_merged_lora_and_every_kind_of_unmerged_one(qwen, tmp_pat
         assert_close(client.generate(**call).images, expected)
     with calotype.Client(qwen, dtype="float32", kv_cache_pages=64) as client:
         assert_random_loras_match(client, QWEN, tmp_path, files=2, output_type="latent")
+        flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+        assert_scheduler_matches(client, qwen, call, {"scheduler": "UniPCMultistepScheduler"}, flow)
 
 
 @pytest.mark.full

@@ -127,7 +127,8 @@ def test_a_modular_index(copy):
 def test_a_modular_index_gives_the_plain_pipelines_picture(family, name, tmp_path):
     model, call = shutil.copytree(checkpoint(family), tmp_path / "model"), example_call(family) | {"seed": 0}
     pipeline = load_stock(model)
-    pipeline.register_to_config(is_distilled=False)
+    if family == KLEIN:
+        pipeline.register_to_config(is_distilled=False)
     make_modular(model, f"{name}ModularPipeline", checkpoint(family))
     with calotype.Client(model, device="cpu") as client:
         assert_close(client.generate(**call, output_type="np").images, oracle(pipeline, **call))

@@ -228,7 +228,7 @@ def test_a_stream_whose_worker_dies_repeats_no_chunk(client, model):
     [
         pytest.param({"attention_backend": "triton"}, marks=pytest.mark.full),
         pytest.param({"attention_backend": "cudnn"}, marks=pytest.mark.full),
-        {"step_execution": False, "request_batch_max_wait_ms": 500},
+        pytest.param({"step_execution": False, "request_batch_max_wait_ms": 500}, marks=pytest.mark.full),
     ],
     ids=["triton", "cudnn", "request-mode"],
 )

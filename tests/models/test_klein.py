@@ -235,6 +235,7 @@ def test_the_plain_variant_stores_nothing_and_survives_preemption(plain, tmp_pat
     assert plain.stats()["prefix_hit_tokens"] == 0
 
 
+@pytest.mark.full
 def test_the_triton_backend():
     with steering.start(checkpoint(KV), attention_backend="triton") as client:
         assert [hit_tokens(client, references(1, 2), num_inference_steps=2) for _ in range(2)] == [0, 32]

@@ -244,7 +244,7 @@ def test_bad_requests_are_refused(client, arguments, message):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("wan", {}),
+        pytest.param("wan", {}, marks=pytest.mark.full),
         ("wan2.2", {}),
         pytest.param("wan2.2", {"attention_backend": "triton"}, marks=pytest.mark.full),
         pytest.param("wan", {"attention_backend": "triton"}, marks=pytest.mark.full),

@@ -38,7 +38,7 @@ LAYOUTS = {
     "tensor 2 x sequence 2": {"tensor_parallel_size": 2, "sequence_parallel_size": 2},
     "data 2 x guidance 2": {"data_parallel_size": 2, "cfg_parallel_size": 2},
 }
-SAMPLED = ("tensor 2", "sequence 3", "guidance 2")
+SAMPLED = ("tensor 2", "sequence 2", "guidance 2")
 
 
 @pytest.fixture(scope="module")
@@ -326,6 +326,7 @@ class TestReplicas:
                 fetching.result()
             assert_idle(client)
 
+    @pytest.mark.full
     def test_a_killed_sender_means_computing_the_prefix(self, client, model):
         with steering.hold("read_pages") as gate:
             with busy_holder(client, 50) as (call, holder):

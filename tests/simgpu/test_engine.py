@@ -16,6 +16,7 @@ from tests.support import (
     assert_close,
     assert_idle,
     assert_matches,
+    assert_scheduler_matches,
     eventually,
     oracle,
     picture,
@@ -90,6 +91,15 @@ def test_steps_are_timed_by_the_device(engine):
 
 def test_every_kind_of_lora(engine, model, tmp_path):
     assert_random_loras_match(engine, QWEN, tmp_path, files=1)
+
+
+def test_a_requests_own_scheduler(engine, model):
+    call = SMALL | {"prompt": "a fox", "seed": 0}
+    flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+    assert_scheduler_matches(engine, model, call, {"scheduler": "UniPCMultistepScheduler"}, flow)
+    for name in ("DPMSolverMultistepScheduler", "FlowMatchLCMScheduler"):
+        first, second = (engine.generate(**call, scheduler=name).images for _ in range(2))
+        assert_close(first, second)
 
 
 def test_loras_previews_and_other_outputs(engine, model, tmp_path):

@@ -79,7 +79,7 @@ def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_
         pytest.param(
             "wan-5b", {"height": 704, "width": 1280, "num_frames": 121}, Ceilings(667, 350, 45), 3, marks=full
         ),
-        pytest.param("wan-14b", HD, Ceilings(877, 1900, 62), 6.5),
+        pytest.param("wan-14b", HD, Ceilings(877, 1900, 62), 6.5, marks=full),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -111,7 +111,7 @@ def assert_scheduler_matches(client, model, call, request, changes):
     pipeline = copy.copy(stock(model))
     kind = getattr(diffusers, request.get("scheduler", type(pipeline.scheduler).__name__))
     pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **changes)
-    call = call | {"output_type": "np"}
+    call = {"output_type": "np"} | call
     expected = oracle(pipeline, **call)
     assert np.abs(expected - oracle(model, **call)).max() > 0.01
     changed, usual = client.submit(**call, **request), client.submit(**call)
