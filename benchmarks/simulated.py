@@ -38,12 +38,18 @@ Counts = dict[str, Any]
 _USUAL_REQUEST = {"prompt": "a red fox in the snow", "num_inference_steps": 4}
 _FIGURES = (
     "peak_gib",
+    "predicted_peak_gib",
     "pool_gib",
+    "offload",
+    "streamed_blocks",
+    "host_gib",
+    "uploaded_gb_per_step",
     "kernels_per_step",
     "launches_per_step",
     "host_waits_per_step",
     "memory_bound_gb_per_step",
     "gemm_tflop_per_step",
+    "fp8_share_of_gemm",
     "attention_tflop_per_step",
 )
 
@@ -71,6 +77,11 @@ def count_request(client: calotype.Client, **request: Any) -> Counts:
         error = describe(failure)
     report = client.collective_rpc("take_report")[0]
     counts = _counts(error, report)
+    if counts["steps_begun"] and (plan := report["plan"]).get("budget_bytes"):
+        counts["offload"] = plan["offload"]
+        counts["streamed_blocks"] = plan["streamed_blocks"]
+        counts["predicted_peak_gib"] = round(plan["predicted_peak_bytes"] / GIB, 2)
+        counts["host_gib"] = round(plan["weights_on_host_bytes"] / GIB, 2)
     pool_bytes = report["pool_bytes"] if error is None else client.collective_rpc("pool_bytes")[0]
     return counts | {"pool_gib": round(pool_bytes / GIB, 2), "attention_backend": client.stats()["attention_backend"]}
 
@@ -127,6 +138,7 @@ def _counts(error: str | None, report: dict[str, Any] | None = None) -> Counts:
     counts: Counts = {"ok": error is None, "error": error, "steps_begun": 0} | dict.fromkeys(_FIGURES)
     if report is not None:
         counts["peak_gib"] = round(report["peak_bytes"] / GIB, 2)
+        counts["races"] = report["races"]
         counts["steps_begun"] = sum(stage["stage"] == "step" for stage in report["stages"])
         if error is None and counts["steps_begun"]:
             counts |= steady_step(report["stages"])

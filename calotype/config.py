@@ -18,6 +18,8 @@ CHOICES = {
     "attention_backend": ("auto", "triton", "torch", "cudnn", "triton-tma"),
     "scheduling_policy": ("shortest", "fifo"),
     "load_format": ("safetensors", "random"),
+    "offload": ("auto", "none", "encoders", "blocks"),
+    "quantization": ("fp8", "int8"),
 }
 _MAY_BE_ZERO = ("request_batch_max_wait_ms", "max_restarts", "encoder_cache_mb")
 
@@ -82,8 +84,10 @@ class DiffusionConfig:
     download_timeout: float = 1800.0
 
     variant: str | None = None
-    components: dict[str, str] | None = None
+    components: dict[str, str | None] | None = None
     merged_lora: Any = None
+    offload: str = "auto"
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -172,10 +176,13 @@ def _checked(name: str, annotation: str, value: Any) -> Any:
     return int(value) if kind == "int" else float(value)
 
 
-def _checked_components(value: Any) -> dict[str, str]:
+def _checked_components(value: Any) -> dict[str, str | None]:
     if not isinstance(value, Mapping):
         raise InvalidRequestError(f"components must be a dict such as {{'vae': path}}, not {value!r}")
-    return {str(name): _checked(f"components[{name!r}]", "str", source) for name, source in value.items()}
+    for name, source in value.items():
+        if source is None and not str(name).startswith("text_encoder"):
+            raise InvalidRequestError(f"components[{name!r}] is None, and only a text encoder can be left out")
+    return {str(name): _checked(f"components[{name!r}]", "str | None", source) for name, source in value.items()}
 
 
 def _with_plain_paths(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypedDict
 
 from calotype.kv import DiffusionKVMetadata
 from calotype.request import DiffusionRequest
+from calotype.segments import Prompt
 
 SenderInfo = dict[str, Any]
 """How the workers of one replica reach the pages of another."""
@@ -112,6 +113,8 @@ class DiffusionSchedulerOutput:
     kv_prefetch_job: KVPrefetchJob | None = None
     kv_poll_only: bool = False
     kv_pool_pages: int | None = None
+    upcoming_prompts: tuple[Prompt, ...] = ()
+    """Of waiting requests. An offloaded encoder reads them while it is on the GPU for the new ones."""
 
     @cached_property
     def scheduled_request_ids(self) -> list[str]:

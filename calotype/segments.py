@@ -163,6 +163,11 @@ class Branch(Struct, frozen=True, array_like=True):
         return [segment for segment in self.segments if isinstance(segment, Picture)]
 
     @property
+    def plain_prompt(self) -> Prompt | None:
+        """The prompt, if an encoder has to read it and needs nothing else for that."""
+        return None if self.prompt is None or self.prompt.given or self.seen_pictures else self.prompt
+
+    @property
     def seen_pictures(self) -> list[Picture]:
         """Those that the text encoder reads beside the prompt."""
         return self.pictures if self.prompt is not None and self.prompt.sees_pictures else []

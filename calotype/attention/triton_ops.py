@@ -4,6 +4,8 @@
 # mypy: allow-untyped-defs
 
 import functools
+import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -19,7 +21,7 @@ _MOST_COLUMNS = 2**14 if INTERPRETED else 1024
 
 
 @triton.jit
-def _tile(num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def tile(num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """This program's rows [ROWS, 1] and columns [1, COLUMNS], and which of their crossings exist."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -32,8 +34,24 @@ def _slots(index, index_stride, rows, num_rows):
 
 
 @triton.jit
-def _read(pointers, mask):
+def read(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def modulated_norm(
+    x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
+    rows, columns, mask, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Zero outside `mask`."""
+    slots = _slots(index, index_stride, rows, num_rows)
+    values = read(x + rows * x_stride + columns, mask)
+    centred = tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
+    result = normed * (1 + read(scale + slots * scale_stride + columns, mask))
+    if shift is not None:
+        result += read(shift + slots * shift_stride + columns, mask)
+    return result
 
 
 @triton.jit(do_not_specialize=["num_rows", "index_stride"], do_not_specialize_on_alignment=["index"])
@@ -41,14 +59,11 @@ def _norm_modulate(
     output, x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
-    slots = _slots(index, index_stride, rows, num_rows)
-    values = _read(x + rows * x_stride + columns, mask)
-    centred = tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
-    result = normed * (1 + _read(scale + slots * scale_stride + columns, mask))
-    if shift is not None:
-        result += _read(shift + slots * shift_stride + columns, mask)
+    rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
+    result = modulated_norm(
+        x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
+        rows, columns, mask, WIDTH,
+    )  # fmt: skip
     tl.store(output + rows * WIDTH + columns, result, mask)
 
 
@@ -57,18 +72,18 @@ def _gated_residual(
     output, x, update, gate, index, index_stride, num_rows, x_stride, update_stride, gate_stride,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
-    gates = _read(gate + _slots(index, index_stride, rows, num_rows) * gate_stride + columns, mask)
-    result = _read(x + rows * x_stride + columns, mask) + gates * _read(update + rows * update_stride + columns, mask)
+    rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
+    gates = read(gate + _slots(index, index_stride, rows, num_rows) * gate_stride + columns, mask)
+    result = read(x + rows * x_stride + columns, mask) + gates * read(update + rows * update_stride + columns, mask)
     tl.store(output + rows * WIDTH + columns, result, mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _swiglu(output, x, num_rows, x_stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
+    rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
     first_half = x + rows * x_stride + columns
-    gates = _read(first_half, mask)
-    tl.store(output + rows * WIDTH + columns, gates * tl.sigmoid(gates) * _read(first_half + WIDTH, mask), mask)
+    gates = read(first_half, mask)
+    tl.store(output + rows * WIDTH + columns, gates * tl.sigmoid(gates) * read(first_half + WIDTH, mask), mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -77,27 +92,33 @@ def _norm_rope(
     HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A row is one head of one token."""
-    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, COLUMNS)
+    rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
     tokens = rows // HEADS
-    values = _read(x + tokens * x_stride + rows % HEADS * x_head_stride + columns, mask)
+    values = read(x + tokens * x_stride + rows % HEADS * x_head_stride + columns, mask)
     if weight is not None:
         values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-        values *= _read(weight + columns, columns < WIDTH)
+        values *= read(weight + columns, columns < WIDTH)
     real, imaginary = tl.split(tl.reshape(values, [ROWS, COLUMNS // 2, 2]))
-    cos, sin = tl.split(tl.reshape(_read(rope + tokens * rope_stride + columns, mask), [ROWS, COLUMNS // 2, 2]))
+    cos, sin = tl.split(tl.reshape(read(rope + tokens * rope_stride + columns, mask), [ROWS, COLUMNS // 2, 2]))
     rotated = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
     tl.store(output + rows * WIDTH + columns, tl.reshape(rotated, [ROWS, COLUMNS]), mask)
 
 
 def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
     output = x.new_empty(x.shape)
+    launch(_norm_modulate, output.shape, output, *norm_arguments(x, scale, shift, index, eps), whole_rows=True)
+    return output
+
+
+def norm_arguments(
+    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float
+) -> tuple[object, ...]:
+    """Those with which `modulated_norm` begins."""
     x = with_dense_last_dim(x)
     scale = with_dense_last_dim(scale)
     shift = _dense_or_none(shift)
-    slots = _index_and_stride(index, x.device)
     strides = (x.stride(0), scale.stride(0), 0 if shift is None else shift.stride(0))
-    _launch(_norm_modulate, output, x, scale, shift, *slots, eps, x.shape[0], *strides, whole_rows=True)
-    return output
+    return x, scale, shift, *_index_and_stride(index, x.device), eps, x.shape[0], *strides
 
 
 def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
@@ -105,14 +126,14 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None
     x, update, gate = map(with_dense_last_dim, (x, update, gate))
     strides = (x.stride(0), update.stride(0), gate.stride(0))
     slots = _index_and_stride(index, x.device)
-    _launch(_gated_residual, output, x, update, gate, *slots, x.shape[0], *strides, whole_rows=False)
+    launch(_gated_residual, output.shape, output, x, update, gate, *slots, x.shape[0], *strides, whole_rows=False)
     return output
 
 
 def swiglu(x: Tensor) -> Tensor:
     output = x.new_empty(x.shape[0], x.shape[1] // 2)
     x = with_dense_last_dim(x)
-    _launch(_swiglu, output, x, x.shape[0], x.stride(0), whole_rows=False)
+    launch(_swiglu, output.shape, output, x, x.shape[0], x.stride(0), whole_rows=False)
     return output
 
 
@@ -122,7 +143,7 @@ def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Ten
     rope = with_dense_last_dim(rope.flatten(1))
     tokens, heads, _ = x.shape
     sizes = (tokens * heads, x.stride(0), x.stride(1), rope.stride(0), heads)
-    _launch(_norm_rope, output, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)
+    launch(_norm_rope, output.shape, output, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)
     return output
 
 
@@ -140,10 +161,10 @@ def _dense_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else with_dense_last_dim(tensor)
 
 
-def _launch(kernel: triton.KernelInterface, output: Tensor, *arguments: object, whole_rows: bool) -> None:
-    """Cover `output` with programs. A kernel that sums along the last dimension needs `whole_rows`."""
-    width = output.shape[-1]
-    num_rows = output.numel() // width
+def launch(kernel: triton.KernelInterface, shape: Sequence[int], *arguments: object, whole_rows: bool) -> None:
+    """Cover a result of `shape` with programs. A kernel that sums along the last dimension needs `whole_rows`."""
+    width = shape[-1]
+    num_rows = math.prod(shape[:-1])
     if not num_rows:
         return
     columns = power_of_two(width) if whole_rows else min(power_of_two(width), _MOST_COLUMNS)
@@ -152,4 +173,4 @@ def _launch(kernel: triton.KernelInterface, output: Tensor, *arguments: object, 
         rows = min(rows, power_of_two(num_rows))
     grid = (-(-num_rows // rows), -(-width // columns))
     num_warps = min(16, max(4, columns // 512))
-    kernel[grid](output, *arguments, width, rows, columns, num_warps=num_warps, enable_fp_fusion=True)
+    kernel[grid](*arguments, width, rows, columns, num_warps=num_warps, enable_fp_fusion=True)

@@ -43,9 +43,9 @@ def use_checked_chains(shape: AttentionShape, device: torch.device) -> bool:
         ops.use_triton(True)
         return run_chains(shape, device)
 
-    agrees = _agrees("the fused chains", run_fused, expected, way_out="pass fused_chains=False")
-    ops.use_triton(agrees)
-    return agrees
+    are_right = agrees("the fused chains", run_fused, expected, way_out="pass fused_chains=False")
+    ops.use_triton(are_right)
+    return are_right
 
 
 def is_right(name: str, build: Callable[[], AttentionBackend], shape: AttentionShape, device: torch.device) -> bool:
@@ -56,11 +56,12 @@ def is_right(name: str, build: Callable[[], AttentionBackend], shape: AttentionS
         return torch.cat([sample.prepare(backend)() for sample in samples])
 
     expected = attend(TorchBackend())
-    return _agrees(f"{name} attention", lambda: attend(build()), expected, way_out="name another attention_backend")
+    return agrees(f"{name} attention", lambda: attend(build()), expected, way_out="name another attention_backend")
 
 
-def _agrees(what: str, run: Callable[[], Tensor], expected: Tensor, way_out: str) -> bool:
-    tolerance = _TOLERANCE[expected.dtype]
+def agrees(what: str, run: Callable[[], Tensor], expected: Tensor, way_out: str, tolerance: float = 0) -> bool:
+    """If not, a warning says why. Without a `tolerance`, it is that of the dtype."""
+    tolerance = tolerance or _TOLERANCE[expected.dtype]
     try:
         error = (run().float() - expected).abs() / expected.abs().clamp(min=1)
         if (error <= tolerance).all():

@@ -13,7 +13,7 @@ from transformers.utils import is_torchvision_available
 
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.loader.components import pipeline_class
-from calotype.loader.weights import random_weight
+from calotype.loader.stand_ins import random_weight
 
 
 class ImageOnlyQwen3VLProcessor(transformers.Qwen3VLProcessor):

@@ -47,11 +47,11 @@ def lora_entry(text: str) -> dict[str, Any]:
     return {"path": match[1], "scale": float(match[2] or 1), "target": match[3]}
 
 
-def _component(text: str) -> tuple[str, str]:
+def _component(text: str) -> tuple[str, str | None]:
     name, _, source = text.partition("=")
     if not name or not source:
         raise argparse.ArgumentTypeError(f"expected NAME=PATH, not {text!r}")
-    return name, source
+    return name, None if source == "none" else source
 
 
 def flag_of(name: str) -> str:

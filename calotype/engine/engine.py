@@ -116,7 +116,7 @@ class DiffusionEngine:
             self.od_config,
             step_execution=steps,
             engine_backend="default",
-            components={name: str(path) for name, path in self.planner.checkpoint.components.items()},
+            components=self.planner.checkpoint.local_components(),
             merged_lora=[lora.as_entry() for lora in self._merged_loras] or None,
         )
         if not steps and not self.planner.batches_requests:

@@ -4,22 +4,19 @@ import dataclasses
 import itertools
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 from calotype.config import DiffusionConfig
 from calotype.engine.capabilities import get_dummy_run_num_frames
 from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
 from calotype.engine.intake import plan_request
 from calotype.engine.output_processor import RequestTracker
 from calotype.errors import EngineDeadError, InvalidRequestError
+from calotype.inputs.own_requests import USUAL_SIDE, own_request, pages_needed, useful_pages
 from calotype.inputs.planner import Planner
 from calotype.ipc import export
 from calotype.ipc.messages import Rpc
-from calotype.kv import pages_for
 from calotype.logs import get_logger
 from calotype.outputs import DiffusionOutput
-from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
+from calotype.request import DiffusionRequest
 from calotype.scheduler import Capacity
 
 logger = get_logger(__name__)
@@ -27,7 +24,7 @@ logger = get_logger(__name__)
 # (token budget, tokens from which a forward is efficient). Matrix products saturate a core at a few dozen rows
 # and a large GPU at about a thousand; beyond the budget, batching only makes everyone wait.
 _TOKENS = {"cpu": (1024, 128), "cuda": (8192, 1024)}
-_CACHED_PREFIXES = 8  # the pool has use for the prefixes of this many default-size requests, running or cached
+_PROMPTS_AHEAD = 8  # the waiting requests whose prompts may share a visit of an offloaded encoder
 
 
 def check_layout(config: DiffusionConfig, planner: Planner) -> None:
@@ -68,19 +65,23 @@ def allocate_pools(core: EngineCore, config: DiffusionConfig, planner: Planner) 
 
     def allocate(num_pages: int, max_pages: int = 0) -> None:
         roles = tuple(loaded.cache_roles)
-        capacity = Capacity(num_pages, budget, efficient * ranks, roles, planner.per_row_fields, max_pages)
+        ahead = 0 if loaded.memory["offload"] == "none" else _PROMPTS_AHEAD
+        if not config.kv_cache_pages:
+            max_pages = max(max_pages, loaded.most_pages)
+        capacity = Capacity(num_pages, budget, efficient * ranks, roles, planner.per_row_fields, max_pages, ahead)
         core.allocate_pools(capacity).result()
 
     if num_pages := config.kv_cache_pages or loaded.default_pages:
-        if config.gpu_memory_utilization != DiffusionConfig.gpu_memory_utilization:
+        plans_memory = loaded.device != "cpu" and (config.offload == "auto" or not config.kv_cache_pages)
+        if config.gpu_memory_utilization != DiffusionConfig.gpu_memory_utilization and not plans_memory:
             logger.warning("gpu_memory_utilization has no effect: the pool is fixed at %d page(s)", num_pages)
         allocate(num_pages)
         return
 
     # The pool gets as many pages as the family has use for, unless requests of the default size need their memory.
-    heavy = _own_request(planner, "size", planner.heavy_arguments(), side=1024)
-    needed = _pages_needed(heavy, config.page_size)
-    useful = max(_CACHED_PREFIXES * needed, config.max_resident_requests)
+    heavy = _own_request(planner, "size", planner.heavy_arguments(), USUAL_SIDE)
+    needed = pages_needed(heavy, config.page_size)
+    useful = useful_pages(needed, config)
     allocate(1)
     max_pages = max(_affordable_pages(core), needed)
     harmless = max(1, max_pages // 10)  # too few to be worth a measurement
@@ -104,14 +105,6 @@ def allocate_pools(core: EngineCore, config: DiffusionConfig, planner: Planner) 
 def _affordable_pages(core: EngineCore) -> int:
     """The pages that fit on every worker beside the most memory that it has used so far."""
     return min(core.collective_rpc(Rpc(0, "_affordable_pages")).result())
-
-
-def _pages_needed(request: DiffusionRequest, page_size: int) -> int:
-    pages = 0
-    for sequence in request.diffusion_kv_requests:
-        pages += pages_for(sequence.prefix_len, page_size)
-        pages += sum(pages_for(context.num_tokens, page_size) for context in sequence.contexts)
-    return max(1, pages)
 
 
 def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None:
@@ -138,7 +131,7 @@ def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None
     # The small size was our choice. Only a model that also fails at its own size is taken to be broken.
     logger.warning("the warm-up failed, so the model's default size is tried: %s", failure.error)
     failure = _run_on_every_replica(
-        core, config, _own_request(planner, "default", planner.heavy_arguments(), side=1024)
+        core, config, _own_request(planner, "default", planner.heavy_arguments(), USUAL_SIDE)
     )
     if failure is None:
         return
@@ -151,22 +144,8 @@ def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None
 
 
 def _own_request(planner: Planner, name: str, arguments: dict[str, Any], side: int) -> DiffusionRequest:
-    """A planned request of two steps, with every kind of input that the model takes. No limit applies to it."""
-    capabilities = planner.capabilities(planner.checkpoint.pipeline)
-    names = planner.argument_names()
-    inputs: Inputs = {}
-    pictures = set(planner.required_pictures)
-    if capabilities.support_image_input and "image" in names:
-        pictures.add("image")
-    for picture in pictures:
-        inputs[picture] = export(Image.new(capabilities.color_format, (side, side), "white"))
-    if capabilities.support_audio_input and "audio" in names:
-        inputs["audio"] = export(np.zeros(2 * 16_000, np.float32))
-    defaults = {"seed": 0}
-    if "num_inference_steps" in names:
-        defaults["num_inference_steps"] = 2
-    sampling = DiffusionSamplingParams.from_arguments(defaults | arguments)
-    request = DiffusionRequest(RESERVED_ID_PREFIX + name, "warm-up", sampling, inputs)
+    """No limit applies to it."""
+    request = own_request(planner, RESERVED_ID_PREFIX + name, arguments, side, export)
     return plan_request(planner.without_limits(), request)
 
 

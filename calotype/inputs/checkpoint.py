@@ -12,7 +12,7 @@ import msgspec
 from calotype.config import unknown_name
 from calotype.errors import InvalidRequestError
 from calotype.inputs.components import find_component
-from calotype.inputs.hub import HUB_ID, Repository
+from calotype.inputs.hub import HUB_ID, OpenRepository, Repository
 from calotype.inputs.modular import MODULAR_INDEX_FILE, plain_index, sources_in
 from calotype.inputs.weight_files import (
     SUFFIX,
@@ -39,14 +39,15 @@ T = TypeVar("T")
 class Checkpoint:
     """A folder in diffusers' format. `components` maps the name of a component to a folder or file that replaces it.
 
-    A single file replaces only the weights: its config is still the checkpoint's.
+    A single file replaces only the weights: its config is still the checkpoint's. None leaves an encoder out.
     """
 
     def __init__(
-        self, path: str | Path, components: Mapping[str, str | Path] | None = None, variant: str | None = None
+        self, path: str | Path, components: Mapping[str, str | Path | None] | None = None, variant: str | None = None
     ) -> None:
         self.path = Path(path)
-        self.components = {name: Path(source) for name, source in (components or {}).items()}
+        self.components = {name: Path(source) for name, source in (components or {}).items() if source is not None}
+        self.left_out = sorted((components or {}).keys() - self.components.keys())
         self.variant = variant
         self.is_modular = (self.path / MODULAR_INDEX_FILE).exists() and not (self.path / INDEX_FILE).exists()
         self._index_file = MODULAR_INDEX_FILE if self.is_modular else INDEX_FILE
@@ -56,7 +57,7 @@ class Checkpoint:
         if self.is_modular:
             self.index = plain_index(self.index)
         self.pipeline = str(self.index["_class_name"])
-        self._check_names(self.components)
+        self._check_names(components or {})
         self.other_classes = self._other_classes()
         """By component, the classes of replacements that are not those of the index."""
         self.index |= {name: ["diffusers", class_name] for name, class_name in self.other_classes.items()}
@@ -68,14 +69,15 @@ class Checkpoint:
         revision: str | None = None,
         *,
         index_only: bool = False,
-        components: Mapping[str, str] | None = None,
+        components: Mapping[str, str | None] | None = None,
         variant: str | None = None,
+        hub: OpenRepository = Repository,
     ) -> Checkpoint:
         """Open "demo", a folder, or a hub id, and find the `components` that replace its own.
 
         Whatever is on the hub is downloaded, but no weights that are replaced.
         """
-        repository = _repository(model, revision)
+        repository = _repository(model, revision, hub)
         if repository is None:
             own = cls((DEMO_FOLDER if model == "demo" else Path(model).expanduser()).resolve())
         else:
@@ -86,23 +88,25 @@ class Checkpoint:
         if index_only:
             return own
         own._check_names(components or {})
-        found = {name: find_component(name, source, variant) for name, source in (components or {}).items()}
+        found: dict[str, Path | None] = {}
+        for name, given in (components or {}).items():
+            found[name] = None if given is None else find_component(name, given, variant, hub=hub)
         if repository is not None:
             own._download(repository, found, variant)
         if own.is_modular:
             for name, source in sources_in(own.read_json(MODULAR_INDEX_FILE)).items():
                 if own.has(name) and name not in found and not (own.path / name).is_dir():
-                    found[name] = find_component(name, source.place, variant or source.variant, source.revision)
+                    found[name] = find_component(name, source.place, variant or source.variant, source.revision, hub)
         checkpoint = cls(own.path, found, variant)
         checkpoint._check_variant()
         return checkpoint
 
-    def _download(self, repository: Repository, replaced: Mapping[str, Path], variant: str | None) -> None:
+    def _download(self, repository: Repository, replaced: Mapping[str, Path | None], variant: str | None) -> None:
         files = [name for name in repository.files if name.endswith(".py") or name == DEFAULTS_FILE]
         for name in self.component_names():
             if name not in replaced:
                 files += repository.small_files(name) + repository.weight_files(name, variant)
-            elif replaced[name].is_file():
+            elif (source := replaced[name]) is None or source.is_file():
                 files += repository.small_files(name)
         repository.fetch(files)
 
@@ -124,6 +128,10 @@ class Checkpoint:
                 if isinstance(class_name, str) and class_name != self.index[name][1]:
                     classes[name] = class_name
         return classes
+
+    def local_components(self) -> dict[str, str | None]:
+        """The option `components` with which a worker opens this same checkpoint."""
+        return {name: str(path) for name, path in self.components.items()} | dict.fromkeys(self.left_out)
 
     def locate(self, name: str) -> Path:
         """Where a component's folder such as "vae", or a file such as "vae/config.json", would be."""
@@ -208,7 +216,7 @@ def _config_file(component: str) -> str:
     return f"{component}/config.json"
 
 
-def _repository(model: str, revision: str | None) -> Repository | None:
+def _repository(model: str, revision: str | None, hub: OpenRepository) -> Repository | None:
     """None for a folder."""
     folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
     if folder.is_dir():
@@ -222,4 +230,4 @@ def _repository(model: str, revision: str | None) -> Repository | None:
             f"{model} is not a folder; give the folder that holds {INDEX_FILE}, "
             "a hub id such as 'Qwen/Qwen-Image-2.1', or 'demo'"
         )
-    return Repository(model, revision)
+    return hub(model, revision)

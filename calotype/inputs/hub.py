@@ -4,7 +4,7 @@ import contextlib
 import functools
 import glob
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from calotype.errors import CalotypeError, GenerationError, InvalidRequestError, is_shortage
@@ -98,6 +98,10 @@ class Repository:
             yield
         except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
             raise _explain(self.id, error) from error
+
+
+OpenRepository = Callable[[str, str | None], Repository]
+"""From an id and a revision."""
 
 
 def _explain(repo_id: str, error: Exception) -> CalotypeError:

@@ -133,6 +133,10 @@ class Planner(Capabilities, ABC):
         """With the defaults, the heaviest usual request. A GPU's pool and attention backend are chosen for it."""
         return {}
 
+    def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
+        """By argument, what the engine's own requests pass in place of a prompt if the encoder is left out."""
+        return {}
+
     def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
         """By argument and index, the pictures that are read in one way only. The engine holds them no larger."""
         return {}

@@ -20,6 +20,8 @@ from calotype.inputs.planner import Layout, Planner, Reading
 from calotype.request import DiffusionRequest
 from calotype.segments import Branch, Picture, Prompt, argument_prefix
 
+_USUAL_PROMPT_TOKENS = 512
+
 A = TypeVar("A", bound=msgspec.Struct)
 
 
@@ -65,10 +67,25 @@ class SegmentPlanner(Planner, Generic[A]):
     def lay_out(self, call: Call) -> Layout:
         call.check_size(call.values)  # already here, because describing a huge request can be costly
         arguments = self.arguments(**{name: call.values[name] for name in self.arguments.__struct_fields__})
-        layout = lay_out_branches(self.describe(call, arguments), self.config.page_size, call.salt)
+        branches = self.describe(call, arguments)
+        if self.checkpoint.left_out:
+            self._require_embeddings(branches)
+        layout = lay_out_branches(branches, self.config.page_size, call.salt)
         layout.details = msgspec.structs.asdict(arguments)
         call.values |= layout.details
         return layout
+
+    def _require_embeddings(self, branches: list[Branch]) -> None:
+        for number, branch in enumerate(branches):
+            if branch.prompt is not None and not branch.prompt.given:
+                raise InvalidRequestError(
+                    f"this engine was started without its {self.checkpoint.left_out[0]}, "
+                    f"so the request needs {argument_prefix(number)}prompt_embeds"
+                )
+
+    def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
+        names = self.input_names & {"prompt_embeds", "negative_prompt_embeds"}
+        return dict.fromkeys(names, (1, _USUAL_PROMPT_TOKENS, self.text_width))
 
     def warmup_arguments(self) -> dict[str, Any]:
         small = {"height": 64, "width": 64, "max_sequence_length": 16}

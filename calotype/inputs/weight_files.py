@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from calotype.errors import InvalidRequestError, is_shortage
 
 SUFFIX = ".safetensors"
+GGUF_SUFFIX = ".gguf"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 # Releases of the libraries have put the variant in each of these three places.
@@ -79,8 +80,28 @@ def refuse_other_format(path: str) -> None:
             f"{path} holds pickled weights, which can run code when read; if you trust them, load them yourself and "
             "write them as safetensors, with save_pretrained() or safetensors.torch.save_file()"
         )
-    if path.lower().endswith(".gguf"):
-        raise InvalidRequestError(f"{path} is a GGUF file, which is not read; use a bf16, FP8 or int8 {SUFFIX} file")
+    if is_gguf(path):
+        raise InvalidRequestError(
+            f"{path} is a GGUF file, which is read only where it is named as a component, "
+            "as in components={'transformer': FILE}"
+        )
+
+
+def is_gguf(path: str | Path) -> bool:
+    return str(path).lower().endswith(GGUF_SUFFIX)
+
+
+def open_gguf(path: Path) -> Any:
+    try:
+        import gguf
+    except ImportError as error:
+        raise InvalidRequestError(f"{path} needs the gguf package: pip install 'calotype[gguf]'") from error
+    try:
+        return gguf.GGUFReader(path)
+    except (ValueError, IndexError, KeyError, OSError) as error:
+        if is_shortage(error):
+            raise
+        raise InvalidRequestError(f"{path} is damaged or no GGUF file ({error}); download it again") from error
 
 
 def open_safetensors(path: Path, framework: str = "numpy") -> Any:

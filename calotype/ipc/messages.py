@@ -182,6 +182,10 @@ class Loaded(Message):
     report: dict[str, Any] = {}
     attention_timings: dict[str, float] = {}
     fused_chains: bool = False
+    most_pages: int = 0
+    """To which the pool may grow if weights make way."""
+    memory: dict[str, Any] = {}
+    fp8_products: bool = False
 
 
 class PoolReady(Message):

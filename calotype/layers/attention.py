@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from calotype.attention import ops
 from calotype.kv import SEQUENCE_ROLE
-from calotype.layers.linear import Linear, ShardGroup, Weight
+from calotype.layers.linear import Activations, Linear, ShardGroup, Weight
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class QKVProjection(nn.Module):
         self.head_size = len(query_norm.value)
         self.eps = eps
 
-    def forward(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Activations, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = self.qkv(x).unflatten(1, (3, -1, self.head_size)).unbind(1)
         query = ops.norm_rope(query, self.query_norm.value, rope, self.eps)
         key = ops.norm_rope(key, self.key_norm.value, rope, self.eps)

@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from calotype.layers.linear import Activations
+
+A = TypeVar("A", bound=Activations)
 
 
 @dataclass(slots=True)
@@ -90,8 +94,8 @@ class ForwardBatch:
             return dict(zip(streams, tokens.split([len(index) for index in streams.values()]), strict=True))
         return {name: tokens.index_select(0, index) for name, index in streams.items()}
 
-    def targets(self, tokens: Tensor) -> Tensor:
+    def targets(self, tokens: A) -> A:
         """Only the tokens that need a prediction."""
         if self.layout.target_tokens is None:
             return tokens
-        return tokens.index_select(0, self.layout.target_tokens)
+        return cast(A, tokens.index_select(0, self.layout.target_tokens))

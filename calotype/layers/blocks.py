@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from calotype.attention import ops
+from calotype.attention import fp8_ops, ops
 from calotype.layers.attention import AttentionLayer, QKVProjection
 from calotype.layers.batch import ForwardBatch
-from calotype.layers.linear import Linear, Weight
+from calotype.layers.linear import Activations, Linear, Weight
+from calotype.layers.mlp import Expansion, FeedForward
 
 Streams = dict[str, Tensor]
 
@@ -20,8 +21,9 @@ class Modulation(NamedTuple):
     scale: Tensor
     gate: Tensor
 
-    def normalise(self, hidden: Tensor, slots: Tensor | None, eps: float) -> Tensor:
-        return ops.norm_modulate(hidden, self.scale, self.shift, slots, eps)
+    def normalise(self, hidden: Tensor, slots: Tensor | None, eps: float, fp8: bool = False) -> Activations:
+        """Pass `fp8` if every layer that reads the result `takes_fp8`."""
+        return _norm_modulate(hidden, self.scale, self.shift, slots, eps, fp8)
 
     def add(self, hidden: Tensor, update: Tensor, slots: Tensor | None) -> Tensor:
         return ops.gated_residual(hidden, update, self.gate, slots)
@@ -58,7 +60,7 @@ class StreamLayers(nn.Module):
     """The weights with which one stream passes attention and then a feed-forward."""
 
     def __init__(
-        self, stream: str, heads: QKVProjection, attention_out: Linear, mlp: nn.Module, modulation: Linear | None
+        self, stream: str, heads: QKVProjection, attention_out: Linear, mlp: FeedForward, modulation: Linear | None
     ) -> None:
         super().__init__()
         self.stream = stream
@@ -72,12 +74,17 @@ class StreamLayers(nn.Module):
             return condition.shared[self.stream]
         return split_modulation(self.modulation(condition.time), 2)
 
+    def before_attention(
+        self, hidden: Tensor, modulations: list[Modulation], slots: Tensor | None, rope: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self.heads(modulations[0].normalise(hidden, slots, eps, self.heads.qkv.takes_fp8), rope)
+
     def after_attention(
         self, hidden: Tensor, attended: Tensor, modulations: list[Modulation], slots: Tensor | None, eps: float
     ) -> Tensor:
         for_attention, for_mlp = modulations
         hidden = for_attention.add(hidden, self.attention_out(attended), slots)
-        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, eps)), slots)
+        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, eps, self.mlp.takes_fp8)), slots)
 
 
 class SingleStreamBlock(Block):
@@ -90,7 +97,7 @@ class SingleStreamBlock(Block):
     def forward(self, hidden: Tensor, condition: Condition, batch: ForwardBatch) -> Tensor:
         slots = batch.layout.slots
         modulations = self.layers.modulations(condition)
-        heads = self.layers.heads(modulations[0].normalise(hidden, slots, self.eps), batch.layout.rope)
+        heads = self.layers.before_attention(hidden, modulations, slots, batch.layout.rope, self.eps)
         attended = batch.attention(self.name, *heads).flatten(1)
         del heads  # five times the size of `hidden`, which the feed-forward can use
         if self.is_last:
@@ -115,8 +122,9 @@ class DoubleStreamBlock(Block):
         values: Streams = {}
         for stream, layers in self.streams.items():
             modulations[stream] = layers.modulations(condition)
-            normed = modulations[stream][0].normalise(hidden[stream], slots[stream], self.eps)
-            queries[stream], keys[stream], values[stream] = layers.heads(normed, ropes[stream])
+            queries[stream], keys[stream], values[stream] = layers.before_attention(
+                hidden[stream], modulations[stream], slots[stream], ropes[stream], self.eps
+            )
 
         joint = batch.attention(self.name, batch.merge(queries), batch.merge(keys), batch.merge(values))
         attended = batch.split(joint.flatten(1))
@@ -139,7 +147,7 @@ class ParallelBlock(Block):
         attention: AttentionLayer,
         eps: float,
         heads: QKVProjection,
-        mlp: nn.Module,
+        mlp: Expansion,
         out: Linear,
         modulation: Linear | None = None,
     ) -> None:
@@ -155,14 +163,14 @@ class ParallelBlock(Block):
             (modulation,) = condition.shared[JOINT]
         else:
             (modulation,) = split_modulation(self.modulation(condition.time), 1)
-        normed = modulation.normalise(hidden, slots, self.eps)
+        normed = modulation.normalise(hidden, slots, self.eps, self.heads.qkv.takes_fp8 and self.mlp.layer.takes_fp8)
         attended = batch.attention(self.name, *self.heads(normed, batch.layout.rope)).flatten(1)
         if self.is_last:
             hidden = batch.targets(hidden)
             normed = batch.targets(normed)
             attended = batch.targets(attended)
             slots = batch.layout.target_slots
-        update = self.out(torch.cat([attended, self.mlp(normed)], dim=1))
+        update = self.out(self.mlp(normed, self.out, attended))
         return _within_range(modulation.add(hidden, update, slots))
 
 
@@ -175,8 +183,8 @@ class LayerNorm(nn.Module):
         self.shift = shift
         self.eps = eps
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return ops.norm_modulate(hidden, self.scale.value[None], self.shift.value[None], None, self.eps)
+    def forward(self, hidden: Tensor, fp8: bool = False) -> Activations:
+        return _norm_modulate(hidden, self.scale.value[None], self.shift.value[None], None, self.eps, fp8)
 
 
 class OutputLayer(nn.Module):
@@ -194,6 +202,14 @@ class OutputLayer(nn.Module):
         if scale.shape[1] > hidden.shape[1]:
             scale, shift = scale.chunk(2, dim=1)
         return self.projection(ops.norm_modulate(hidden, scale, shift, slots, self.eps))
+
+
+def _norm_modulate(
+    hidden: Tensor, scale: Tensor, shift: Tensor | None, slots: Tensor | None, eps: float, fp8: bool
+) -> Activations:
+    if fp8:
+        return fp8_ops.norm_modulate(hidden, scale, shift, slots, eps)
+    return ops.norm_modulate(hidden, scale, shift, slots, eps)
 
 
 def _within_range(hidden: Tensor) -> Tensor:

@@ -142,6 +142,11 @@ class Change:
     magnitude: Magnitude | None = None
     replacement: Tensor | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """Of the terms. The rest are vectors."""
+        return sum(value.nbytes for term in self.terms for value in vars(term).values() if isinstance(value, Tensor))
+
     def take(self, rows: Tensor, columns: Tensor) -> Change:
         """The change to a part of the matrix. `columns` must be in order."""
         return Change(

@@ -11,6 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from calotype.attention.fp8_ops import FP8Rows
+
+Activations = Tensor | FP8Rows
+"""A layer's input, which may be in FP8 if the layer `takes_fp8`."""
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -69,6 +74,10 @@ class LinearPart:
         """How many of the outputs this rank computes."""
         return sum(lengths(self.rows))
 
+    def wheres(self, rows: slice) -> list[tuple[slice, ...]]:
+        """The bounds of the blocks that lie side by side in these rows."""
+        return [(rows, columns) if len(self.shape) == 2 else (rows,) for columns in self.columns]
+
 
 class Correction(Protocol):
     """A LoRA's share in one layer."""
@@ -79,9 +88,11 @@ class Correction(Protocol):
 class Linear(nn.Module):
     """One or more of the checkpoint's linear layers, side by side. Made by `Weights`.
 
-    A subclass that stores its weight in another form, such as FP8, overrides `multiply`.
+    A subclass that stores its weight in another form, such as FP8, overrides `multiply`. The buffer `matrix_name`
+    may be offloaded. If it is not on the device when it is needed, it is copied there for that one product.
     """
 
+    matrix_name = "weight"
     weight: Tensor
     bias: Tensor | None
 
@@ -89,19 +100,26 @@ class Linear(nn.Module):
         self, weight: Tensor, bias: Tensor | None, parts: Sequence[LinearPart], sum_over: ShardGroup | None = None
     ) -> None:
         super().__init__()
-        self.register_buffer("weight", weight)
+        self.register_buffer(self.matrix_name, weight)
         self.register_buffer("bias", bias)
         self.parts = tuple(parts)
+        self.dtype = weight.dtype
+        self.in_features = sum(lengths(parts[0].columns))
+        self.out_features = sum(part.width for part in parts)
         self.updates: Sequence[Correction] = ()
         self._sum_over = sum_over
         # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
-        outputs, inputs = weight.shape
-        self._suits_onednn = _HAS_ONEDNN and weight.dtype == torch.float32 and outputs >= max(1024, 2 * inputs)
+        widens = self.out_features >= max(1024, 2 * self.in_features)
+        self._suits_onednn = _HAS_ONEDNN and weight.dtype == torch.float32 and widens
+
+    @property
+    def takes_fp8(self) -> bool:
+        return False
 
     def multiply(self, x: Tensor) -> Tensor:
         if self._suits_onednn and x.is_cpu:
             return _onednn_linear(x, self.weight, self.bias)
-        return F.linear(x, self.weight, self.bias)
+        return F.linear(x, self.weight.to(x.device, non_blocking=True), self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.multiply(x)
@@ -109,18 +127,26 @@ class Linear(nn.Module):
             update.add_to(y, x)
         return y if self._sum_over is None else self._sum_over.all_reduce(y)
 
-    def slices(self) -> Iterator[WeightSlice]:
+    def bands(self) -> Iterator[tuple[LinearPart, slice, slice]]:
+        """Each run of a part's rows, with the outputs that it gives."""
         start = 0
         for part in self.parts:
             for rows in part.rows:
-                band = slice(start, start + rows.stop - rows.start)
-                blocks = self.weight[band].split(lengths(part.columns), dim=1)
-                for block, columns in zip(blocks, part.columns, strict=True):
-                    where = (rows, columns) if len(part.shape) == 2 else (rows,)
-                    yield WeightSlice(f"{part.name}.weight", part.shape, where, block)
-                if self.bias is not None:
-                    yield WeightSlice(f"{part.name}.bias", part.shape[:1], (rows,), self.bias[band])
-                start = band.stop
+                outputs = slice(start, start + rows.stop - rows.start)
+                yield part, rows, outputs
+                start = outputs.stop
+
+    def slices(self) -> Iterator[WeightSlice]:
+        yield from self.weight_slices()
+        if self.bias is not None:
+            for part, rows, outputs in self.bands():
+                yield WeightSlice(f"{part.name}.bias", part.shape[:1], (rows,), self.bias[outputs])
+
+    def weight_slices(self) -> Iterator[WeightSlice]:
+        for part, rows, outputs in self.bands():
+            blocks = self.weight[outputs].split(lengths(part.columns), dim=1)
+            for block, where in zip(blocks, part.wheres(rows), strict=True):
+                yield WeightSlice(f"{part.name}.weight", part.shape, where, block)
 
 
 def weight_slices(model: nn.Module) -> Iterator[WeightSlice]:

@@ -46,7 +46,9 @@ class Update:
         else:
             inner, blend = magnitude.strengths(self.strength)
             scaled = (x * self._gains()).to(x.dtype)
-            adapted.add_(F.linear(scaled - x, self.place.held) + inner * self._multiply(scaled), alpha=blend)
+            adapted.add_(
+                F.linear(scaled - x, self.place.held.to(x.device)) + inner * self._multiply(scaled), alpha=blend
+            )
 
     def merged(self, matrix: Tensor, base: Tensor) -> Tensor:
         """`matrix`, which earlier updates have made of the place's `base`, after this one. Both are float32."""
@@ -114,8 +116,8 @@ def apply_updates(updates: Iterable[Update]) -> contextlib.ExitStack:
             elif layer is not None:
                 undo.enter_context(layer.register_forward_hook(_ConvolutionHook(own)))
             else:  # a norm or a table, which is small enough to keep a copy of
-                undo.callback(place.held.copy_, place.held.clone())
-                place.held.copy_(merged(place.matrix(), own).view(place.held.shape))
+                undo.callback(place.write, place.held.clone())
+                place.write(merged(place.matrix(), own))
         return undo.pop_all()
 
 
@@ -143,7 +145,7 @@ class _ConvolutionHook:
                     self._kernels.append((down, update.strength * scale * up))
                 case Change(bias=None):
                     matrix = update.place.matrix()
-                    self._kernels.append(((merged(matrix, [update]) - matrix).to(update.place.held.dtype), None))
+                    self._kernels.append(((merged(matrix, [update]) - matrix).to(update.place.dtype), None))
 
     def __call__(self, layer: Any, inputs: tuple[Tensor], y: Tensor) -> None:
         channels_last = y.movedim(1, -1)

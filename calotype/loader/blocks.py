@@ -7,8 +7,9 @@ from torch import nn
 
 from calotype.layers.attention import AllHeadsNorm, AttentionLayer, QKVProjection
 from calotype.layers.blocks import JOINT, DoubleStreamBlock, LayerNorm, OutputLayer, ParallelBlock, StreamLayers
-from calotype.layers.linear import Linear
-from calotype.layers.mlp import Sinusoid, SwiGLU, gelu
+from calotype.layers.linear import Linear, LinearPart
+from calotype.layers.mlp import Expansion, FeedForward, Sinusoid
+from calotype.loader.quantiser import Role
 from calotype.loader.weights import Weights
 
 # A stream's projections, head norms and attention output. The braces stand for q, k or v.
@@ -47,6 +48,11 @@ class BlockLoader:
         """Turns the embedded time into this many shifts, scales and gates."""
         return self.weights.linear(name, self.width, vectors * self.width, self.bias)
 
+    def block_modulation(self, name: str, vectors: int) -> Linear:
+        """As `modulation`, for one that every block has. Together they are too large to be left unquantised."""
+        part = LinearPart.whole(name, (vectors * self.width, self.width))
+        return self.weights.load_linear([part], self.bias, self.weights.dtype, role=Role.MODULATION)
+
     def embedder(self, name: str, inputs: int, activation: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         first = self.weights.linear(f"{name}.linear_1", inputs, self.width, self.bias, dtype)
         second = self.weights.linear(f"{name}.linear_2", self.width, self.width, self.bias, dtype)
@@ -78,19 +84,19 @@ class BlockLoader:
     def attention_out(self, name: str) -> Linear:
         return self.weights.row_linear(name, self.width, self.width, self.bias)
 
-    def gelu_mlp(self, name: str) -> nn.Module:
+    def gelu_mlp(self, name: str) -> FeedForward:
         first = self.weights.column_linear({f"{name}.net.0.proj": self.inner}, self.width, self.bias)
         second = self.weights.row_linear(f"{name}.net.2", self.inner, self.width, self.bias)
-        return nn.Sequential(first, gelu(), second)
+        return FeedForward(Expansion(first, gated=False), second)
 
-    def swiglu_mlp(self, inputs: list[str], output: str) -> nn.Module:
+    def swiglu_mlp(self, inputs: list[str], output: str) -> FeedForward:
         """`inputs` names the gate's layer and the value's, or one layer that holds both."""
         sections = [self.inner] * (2 // len(inputs))
         first = self.weights.column_linear(dict.fromkeys(inputs, sections), self.width, self.bias)
         second = self.weights.row_linear(output, self.inner, self.width, self.bias)
-        return nn.Sequential(first, SwiGLU(), second)
+        return FeedForward(Expansion(first, gated=True), second)
 
-    def stream(self, block: str, stream: str, mlp: nn.Module, modulation: Linear | None = None) -> StreamLayers:
+    def stream(self, block: str, stream: str, mlp: FeedForward, modulation: Linear | None = None) -> StreamLayers:
         attention_out = self.attention_out(f"{block}.{_ATTENTION[stream][2]}")
         return StreamLayers(stream, self.heads(block, stream), attention_out, mlp, modulation)
 
@@ -102,14 +108,14 @@ class BlockLoader:
                 mlp = self.swiglu_mlp([f"{mlp_name}.linear_in"], f"{mlp_name}.linear_out")
             else:
                 mlp = self.gelu_mlp(mlp_name)
-            modulation = self.modulation(f"{name}.norm1{suffix}.linear", 6) if own_modulation else None
+            modulation = self.block_modulation(f"{name}.norm1{suffix}.linear", 6) if own_modulation else None
             streams.append(self.stream(name, stream, mlp, modulation))
         return DoubleStreamBlock(name, self.attention, self.eps, streams)
 
     def parallel_block(
-        self, name: str, mlp: nn.Module, out: str, qkv: Linear | None = None, modulation: Linear | None = None
+        self, name: str, mlp: Expansion, out: str, qkv: Linear | None = None, modulation: Linear | None = None
     ) -> ParallelBlock:
-        """`mlp` is the feed-forward up to its activation, and `out` names the layer that ends it and the attention."""
+        """`out` names the layer that ends both the attention and `mlp`."""
         both_out = self.weights.row_linear(out, (self.width, self.inner), self.width, self.bias)
         return ParallelBlock(name, self.attention, self.eps, self.heads(name, JOINT, qkv), mlp, both_out, modulation)
 

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.weight_files import is_gguf
+from calotype.layers.packing import Format, Packed, joined
+from calotype.loader.gguf_tensors import GGUFTensors
 from calotype.loader.layouts import resemblance, table_of
 from calotype.loader.names import Section, list_names
 from calotype.loader.stored import StoredTensors, Where
@@ -33,7 +36,8 @@ class ComponentFiles:
     def __init__(self, checkpoint: Checkpoint, component: str) -> None:
         self.component = component
         self.where = checkpoint.single_file(component) or checkpoint.locate(component)
-        self.stored = StoredTensors(checkpoint.weight_files(component))
+        paths = checkpoint.weight_files(component)
+        self.stored = GGUFTensors(paths[0]) if is_gguf(paths[0]) else StoredTensors(paths)
         self._is_replaced = component in checkpoint.components
         class_name = checkpoint.index[component][1]
         table = table_of(class_name)
@@ -56,26 +60,38 @@ class ComponentFiles:
     def stored_name(self, name: str) -> str:
         return self._sources[name].stored_name
 
+    def format_of(self, name: str) -> Format | None:
+        return self.stored.format_of(self.stored_name(name))
+
     def read(self, name: str, where: Where = ()) -> Tensor:
         """Only `where` is read from the file."""
+        pieces = [self.stored.read(self.stored_name(name), piece) for piece in self._stored_pieces(name, where)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def read_packed(self, name: str, where: Where) -> Packed:
+        pieces = [self.stored.read_packed(self.stored_name(name), piece) for piece in self._stored_pieces(name, where)]
+        return joined(pieces, dim=0)
+
+    def _stored_pieces(self, name: str, where: Where) -> list[Where]:
+        """Where the stored tensor has the rows of `where`, in their order."""
         stored_name, section = self._sources[name]
         if section == Section(section.name):
-            return self.stored.read(stored_name, where)
+            return [where]
         wanted = where[0] if where else slice(0, self.shapes[name][0])
         pieces = []
         passed = 0
         for band in section.bands(self.stored.headers[stored_name].shape[0]):
             if rows := band[max(0, wanted.start - passed) : max(0, wanted.stop - passed)]:
-                pieces.append(self.stored.read(stored_name, (slice(rows.start, rows.stop), *where[1:])))
+                pieces.append((slice(rows.start, rows.stop), *where[1:]))
             passed += len(band)
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return pieces
 
     def warn_of_unused(self, warn: Warn) -> None:
         """Name what the files hold beside the component's weights, or seem to lack."""
         if others := self.stored.headers.keys() - self.own_names.keys():
             warn(f"only the {self.component} is taken from {self.where}, which leaves out {list_names(others)}")
         if scales := self.stored.input_scales:
-            warn(f"activations are not rounded, so the input scales in {self.where} are not used: {list_names(scales)}")
+            warn(f"activations get no fixed scales, so those in {self.where} are not used: {list_names(scales)}")
         if unscaled := self.stored.unscaled_among_scaled():
             warn(f"{self.where} has scales for other FP8 weights, but none for {list_names(unscaled)}, which get 1")
 

@@ -3,8 +3,8 @@
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,9 +15,11 @@ from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.tokenizer import require_sentencepiece
 from calotype.layers.linear import ShardGroup
+from calotype.loader.quantiser import Quantiser
 from calotype.loader.solvers import without_waits
+from calotype.loader.stand_ins import RandomWeights
 from calotype.loader.stock import StockLoader
-from calotype.loader.weights import RandomWeights, Weights
+from calotype.loader.weights import Weights
 from calotype.logs import get_logger
 
 logger = get_logger(__name__)
@@ -65,6 +67,11 @@ class Loader:
     asleep: bool = False
     generates_text: bool = False
     """Whether an encoder that is a language model needs its head, which repackaged files often lack."""
+    quantiser: Quantiser = field(default_factory=Quantiser)
+    offloaded: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By component, the layers whose weights go to the host."""
+    components_on_host: Collection[str] = ()
+    """Stock models that go there whole."""
 
     @property
     def weights_device(self) -> torch.device:
@@ -90,7 +97,17 @@ class Loader:
 
     def open_weights(self, component: str) -> Weights:
         source = RandomWeights if self.config.load_format == "random" else Weights
-        return source(self.checkpoint, component, self.weights_device, self.dtype, self.shard_group)
+        return self._open(source, component)
+
+    def _open(self, source: type[Weights], component: str) -> Weights:
+        offloaded = self.offloaded.get(component, ())
+        return source(
+            self.checkpoint, component, self.weights_device, self.dtype, self.shard_group, self.quantiser, offloaded
+        )
+
+    def wants(self, encoder: str) -> bool:
+        """Whether this rank is to load an encoder. Callers who bring embeddings may have left it out."""
+        return self.is_leader and encoder not in self.checkpoint.left_out
 
     def warn(self, message: str) -> None:
         if self.is_leader:
@@ -110,15 +127,25 @@ class Loader:
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
         """An encoder or VAE, loaded strictly and straight onto the device."""
         self.announce(f"loading {component}")
+        stock_loader = self.stock_loader(component, dtype)
+        with explaining_failure(self.checkpoint.single_file(component) or self.checkpoint.locate(component)):
+            return stock_loader.load().eval().requires_grad_(False)
+
+    def stock_loader(self, component: str, dtype: torch.dtype | None = None) -> StockLoader:
+        if component in self.checkpoint.left_out:
+            raise InvalidRequestError(f"this family cannot run without its {component}")
         self.checkpoint.file(f"{component}/config.json")
-        where = self.checkpoint.single_file(component) or self.checkpoint.locate(component)
-        optional = () if self.generates_text else ("lm_head.",)
-        stock = self.stock_class(component)
-        loader = StockLoader(
-            stock, self.checkpoint, component, self.weights_device, dtype or self.dtype, self.warn, optional
+        return StockLoader(
+            self.stock_class(component),
+            self.checkpoint,
+            component,
+            torch.device("cpu") if component in self.components_on_host else self.weights_device,
+            dtype or self.dtype,
+            self.warn,
+            optional=() if self.generates_text else ("lm_head.",),
+            quantiser=self.quantiser,
+            offloaded=self.offloaded.get(component, ()),
         )
-        with explaining_failure(where):
-            return loader.load().eval().requires_grad_(False)
 
     def tokenizer(self, component: str) -> Any:
         """The stock class, which may rebuild parts of its files in its own way."""

@@ -1,9 +1,9 @@
 """Loading a class of diffusers or transformers: an encoder, a VAE, or a denoiser for the adapter."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import accelerate
 import torch
@@ -11,13 +11,34 @@ from torch import Tensor
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.loader.assembly import Assembly, is_of_transformers, role_of
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.names import OwnNames, list_names
+from calotype.loader.quantiser import Quantiser, Role
+from calotype.loader.stand_ins import BlankWeights, GivenWeights
+from calotype.loader.weights import Weights
+
+_CPU = torch.device("cpu")
+
+W = TypeVar("W", bound=Weights)
+
+
+class _Alone:
+    """A stock model is never divided among ranks."""
+
+    rank = 0
+    size = 1
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return tensor
 
 
 @dataclass(frozen=True)
 class StockLoader:
-    """A tensor that is missing is an error unless its name starts with one of `optional`. A spare one is warned of."""
+    """A tensor that is missing is an error unless its name starts with one of `optional`. A spare one is warned of.
+
+    The weights of the modules at the paths `offloaded` go to the host.
+    """
 
     stock: Any
     checkpoint: Checkpoint
@@ -25,28 +46,66 @@ class StockLoader:
     device: torch.device
     dtype: torch.dtype
     warn: Warn
-    optional: tuple[str, ...] = ()
+    optional: tuple[str, ...]
+    quantiser: Quantiser
+    offloaded: Collection[str]
 
     def load(self) -> Any:
         """The library opens a folder as it would have saved it, or with its own quantisation. The rest is read here."""
-        is_folder = self.checkpoint.single_file(self.component) is None
-        is_usual = is_folder and self.checkpoint.entry(self.component) is not None
-        if is_usual and self.checkpoint.config(self.component).get("quantization_config"):
-            return self._from_folder(None)
-        files = ComponentFiles(self.checkpoint, self.component)
-        if is_usual and not files.stored.is_quantised and files.shapes.keys() == files.stored.headers.keys():
-            return self._from_folder(files)
+        quantises = self.quantiser.method is not None and role_of(self.component) is not Role.SENSITIVE
+        if self._is_quantised_by_a_library():
+            if quantises:
+                self.warn(f"the {self.component} keeps the quantisation that it was saved with")
+            return self._from_folder(None, self.device)
+        weights = self._weights(Weights)
+        files = weights.files
+        is_plain = self._is_usual_folder() and not files.stored.is_quantised
+        is_plain = is_plain and files.shapes.keys() == files.stored.headers.keys()
+        if is_plain and not quantises and not self.offloaded:
+            return self._from_folder(files, self.device)
+
         files.warn_of_unused(self.warn)
-        return self._from_files(files)
+        model = self._empty_model()
+        names = _names_in(files.shapes, model)
+        if len(names) < min(len(model.state_dict()), len(files.shapes)):
+            if is_plain:  # the library knows how it has renamed its layers since
+                return self._from_tensors(self._from_folder(files, _CPU).state_dict(), files, model)
+            if converter := _converter(self.stock):
+                return self._from_tensors(self._convert(files, converter, model), files, model)
+        self._warn_of_spare(set(map(files.stored_name, files.shapes.keys() - names.values())), files.where)
+        return self._assemble(model, weights, names, files)
 
-    @property
-    def _is_of_transformers(self) -> bool:
-        return not hasattr(self.stock, "load_config")
+    def blank(self) -> Any:
+        """A model of the size that `load` would give it, without values. Of its files only the headers are read."""
+        model = self._empty_model()
+        if self._is_quantised_by_a_library():
+            return self._of_the_files_size(model)
+        weights = self._weights(BlankWeights)
+        names = {name: name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+        names |= {own: name for own, name in _names_in(weights.stored_names(), model).items() if own in names}
+        Assembly(model, weights, names, role_of(self.component), self.offloaded).fill()
+        return model
 
-    def _from_folder(self, files: ComponentFiles | None) -> Any:
+    def _is_usual_folder(self) -> bool:
+        return self.checkpoint.single_file(self.component) is None and self.checkpoint.entry(self.component) is not None
+
+    def _is_quantised_by_a_library(self) -> bool:
+        return self._is_usual_folder() and bool(self.checkpoint.config(self.component).get("quantization_config"))
+
+    def _weights(self, kind: type[W]) -> W:
+        return kind(self.checkpoint, self.component, self.device, self.dtype, _Alone(), self.quantiser)
+
+    def _from_folder(self, files: ComponentFiles | None, device: torch.device) -> Any:
         folder = self.checkpoint.locate(self.component)
         entry = self.checkpoint.entry(self.component)
-        model, report = self._from_pretrained(folder, variant=entry and entry.variant, use_safetensors=True)
+        model, report = self.stock.from_pretrained(
+            folder,
+            variant=entry and entry.variant,
+            use_safetensors=True,
+            dtype=self.dtype,
+            device_map=None if device.type == "cpu" else {"": device},
+            output_loading_info=True,
+        )
         if name := self._first_required(report["missing_keys"]):
             raise files.lacks(name) if files else InvalidRequestError(f"{folder} lacks the tensor {name}")
         unused = set(report["unexpected_keys"])
@@ -55,51 +114,36 @@ class StockLoader:
         self._warn_of_spare(unused - model.state_dict().keys(), folder)
         return model
 
-    def _from_pretrained(self, folder: object, **options: Any) -> tuple[Any, dict[str, Any]]:
-        device_map = None if self.device.type == "cpu" else {"": self.device}
-        return self.stock.from_pretrained(
-            folder, dtype=self.dtype, device_map=device_map, output_loading_info=True, **options
-        )
-
-    def _from_files(self, files: ComponentFiles) -> Any:
-        """Each tensor goes straight to the device in its final type, and the model adopts it without a copy."""
+    def _empty_model(self) -> Any:
+        folder = self.checkpoint.locate(self.component)
         with accelerate.init_empty_weights():
-            if self._is_of_transformers:
-                model = self.stock(self.stock.config_class.from_pretrained(self.checkpoint.locate(self.component)))
-            else:
-                model = self.stock.from_config(self.checkpoint.config(self.component))
-        wanted = model.state_dict()
-        own_names = OwnNames(wanted)
-        names = {own: name for name in files.shapes if (own := own_names.find(name))}
-        if len(names) < min(len(wanted), len(files.shapes)) and (converter := _converter(self.stock)):
-            tensors = self._convert(files, converter, model)
-        else:
-            self._warn_of_spare(set(map(files.stored_name, files.shapes.keys() - names.values())), files.where)
-            tensors = {own: self._place(files.read(name), own, model) for own, name in names.items()}
+            if not is_of_transformers(self.stock):
+                return self.stock.from_config(self.checkpoint.config(self.component))
+            model = self.stock(self.stock.config_class.from_pretrained(folder, dtype=self.dtype))
+        model.tie_weights()
+        if model.can_generate() and (folder / "generation_config.json").exists():
+            model.generation_config = type(model.generation_config).from_pretrained(folder)
+        return model
 
-        for name, tensor in tensors.items():
-            if tensor.squeeze().shape != wanted[name].squeeze().shape:  # makers write a linear layer as a convolution
-                raise files.misfit(
-                    f"has {name} of shape {tuple(tensor.shape)} where config.json implies {tuple(wanted[name].shape)}"
-                )
-            tensors[name] = tensor.view(wanted[name].shape)
-        if self._is_of_transformers:  # which ties its weights, and so knows best which are missing
-            model, report = self._from_pretrained(None, config=model.config, state_dict=tensors)
-            missing = report["missing_keys"]
-        else:
-            missing = model.load_state_dict(tensors, strict=False, assign=True).missing_keys
+    def _from_tensors(self, tensors: Mapping[str, Tensor], files: ComponentFiles, model: Any) -> Any:
+        weights = self._weights(GivenWeights)
+        weights.tensors = tensors
+        return self._assemble(model, weights, {name: name for name in tensors}, files)
+
+    def _assemble(self, model: Any, weights: Weights, names: Mapping[str, str], files: ComponentFiles) -> Any:
+        missing = Assembly(model, weights, names, role_of(self.component), self.offloaded).fill()
         if lacking := self._first_required(missing):
             raise files.lacks(lacking)
-        return model.to(self.device)
+        return model
 
     def _convert(self, files: ComponentFiles, converter: Any, model: Any) -> dict[str, Tensor]:
         """By diffusers' converter, for names that no table has. It returns views, and drops what it does not know."""
-        stored = {name: self._place(files.stored.read(name), name, model) for name in files.own_names}
+        stored = {name: self._read_for_converter(files, name) for name in files.own_names}
         try:
             converted = converter(checkpoint=dict(stored), config=model.config)
         except KeyError as error:
             raise files.lacks(error.args[0]) from error
-        tensors = {name: converted[name].contiguous() for name in model.state_dict() if name in converted}
+        tensors = {name: converted[name] for name in model.state_dict() if name in converted}
         if sum(map(torch.numel, tensors.values())) < sum(map(torch.numel, stored.values())):
             kept = {converted[name].untyped_storage().data_ptr() for name in tensors}
             gone = [name for name, tensor in stored.items() if tensor.untyped_storage().data_ptr() not in kept]
@@ -108,14 +152,20 @@ class StockLoader:
             )
         return tensors
 
-    def _place(self, tensor: Tensor, name: str, model: Any) -> Tensor:
-        """Always a copy, or each weight would keep a mapping of the whole file."""
-        if not tensor.is_floating_point():
-            return tensor.to(self.device, copy=True)
-        stays_wide = not set(model._keep_in_fp32_modules or ()).isdisjoint(name.split("."))
-        if self._is_of_transformers and self.dtype != torch.float16:
-            stays_wide = False
-        return tensor.to(self.device, torch.float32 if stays_wide else self.dtype, copy=True)
+    def _read_for_converter(self, files: ComponentFiles, name: str) -> Tensor:
+        """A quantised tensor is read as float32, and all of them at once would not fit that way."""
+        tensor = files.stored.read(name)
+        return tensor.to(self.dtype) if files.stored.format_of(name) else tensor
+
+    def _of_the_files_size(self, model: Any) -> Any:
+        """Only the library knows its layers, so one buffer stands for all. It cannot be offloaded."""
+        for parameter in model.parameters():
+            parameter.data = parameter.new_empty(0)
+        size = sum(file.stat().st_size for file in self.checkpoint.weight_files(self.component))
+        getattr(model, "base_model", model).register_buffer(
+            "stored", torch.empty(size, dtype=torch.uint8, device="meta")
+        )
+        return model
 
     def _first_required(self, missing: Collection[str]) -> str | None:
         return min((name for name in missing if not name.startswith(self.optional)), default=None)
@@ -123,6 +173,12 @@ class StockLoader:
     def _warn_of_spare(self, names: Collection[str], where: object) -> None:
         if names:
             self.warn(f"{self.stock.__name__} has no use for these tensors of {where}: {list_names(names)}")
+
+
+def _names_in(stored: Collection[str], model: Any) -> dict[str, str]:
+    """By the model's own name of a tensor, the one among `stored`."""
+    own_names = OwnNames(model.state_dict())
+    return {own: name for name in stored if (own := own_names.find(name))}
 
 
 def _converter(stock: Any) -> Any:

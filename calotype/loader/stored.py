@@ -1,4 +1,4 @@
-"""The tensors of safetensors files, at the values that they stand for: FP8 and int8 are scaled and widened."""
+"""The tensors of safetensors files, as they are stored or at the values that they stand for."""
 
 import functools
 import json
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.weight_files import open_safetensors
+from calotype.layers.packing import Format, Packed
 
 Where = tuple[slice, ...]
 """Bounds on a tensor's first axes, with no step."""
 
-_NARROW_DTYPES = ("F8_E4M3", "F8_E5M2", "I8")
+_NARROW_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I8": torch.int8}
 _WEIGHT_SCALES = ("weight_scale", "scale_weight")
 _INPUT_SCALES = ("input_scale", "scale_input")
 _DESCRIPTOR = "comfy_quant"
@@ -30,7 +31,7 @@ _OTHER_FORMATS = {
     "SVDQuant, GPTQ or AWQ": r"\.qweight$",
     "block-scaled FP8": r"\.weight_scale_inv$",
 }
-ADVICE = "use a bf16, FP8 or ComfyUI int8 file"
+ADVICE = "use a bf16, FP8, ComfyUI int8 or GGUF file"
 
 
 class Header(NamedTuple):
@@ -49,7 +50,7 @@ class _Encoding(NamedTuple):
 class StoredTensors:
     """`headers` lists the tensors, without the scales and descriptors that say how to read them.
 
-    `input_scales` names those by which the file's makers would round activations, which stay exact here.
+    `input_scales` names those by which the file's makers would round activations. They are not used.
     Unless it is to `keep_open`, a file is mapped anew for each tensor, so that its pages never pile up.
     """
 
@@ -80,26 +81,39 @@ class StoredTensors:
         narrow = [name for name, header in self.headers.items() if header.dtype in _NARROW_DTYPES]
         return [name for name in narrow if name not in self._encodings] if self._encodings else []
 
+    def format_of(self, name: str) -> Format | None:
+        """None for a tensor that is no quantised matrix."""
+        header = self._all[name]
+        if header.dtype not in _NARROW_DTYPES or len(header.shape) != 2:
+            return None
+        rotation = self._encodings[name].rotation if name in self._encodings else None
+        if rotation is None:
+            return Format(_NARROW_DTYPES[header.dtype])
+        return Format(_NARROW_DTYPES[header.dtype], rotation, rotation, is_rotated=True)
+
+    def read_packed(self, name: str, where: Where) -> Packed:
+        """These rows and columns of a tensor that has a format. The columns must be whole groups."""
+        form = self.format_of(name)
+        assert form is not None
+        codes = self._read_stored(name, where).view(torch.uint8)
+        return Packed(form, codes, self._scales(name, where).expand(len(codes))[:, None])
+
     def read(self, name: str, where: Where = ()) -> Tensor:
         """Only `where` is read. A quantised tensor comes as float32, and any other as it is stored."""
-        encoding = self._encodings.get(name)
-        if encoding is None:
-            values = self._read_stored(name, where)
-            return values.float() if self._all[name].dtype in _NARROW_DTYPES else values
-        if encoding.rotation is None or len(where) < 2:
-            return self._decode(name, where, encoding)
-        rows, columns = where
-        start = columns.start - columns.start % encoding.rotation
-        stop = columns.stop + -columns.stop % encoding.rotation
-        return self._decode(name, (rows, slice(start, stop)), encoding)[:, columns.start - start : columns.stop - start]
+        if form := self.format_of(name):
+            packed_where, wanted = whole_groups(where, self._all[name].shape, form.group)
+            return self.read_packed(name, packed_where).widen(torch.float32)[:, wanted]
+        values = self._read_stored(name, where)
+        if name in self._encodings:
+            return values.float() * self._scales(name, where).view(-1, *[1] * (values.ndim - 1))
+        return values.float() if self._all[name].dtype in _NARROW_DTYPES else values
 
-    def _decode(self, name: str, where: Where, encoding: _Encoding) -> Tensor:
-        values = self._read_stored(name, where).to(torch.float32, copy=True)
-        scale = self._read_stored(encoding.scale, ()).float().view(-1, *[1] * (values.ndim - 1))
-        values *= scale if len(scale) == 1 else scale[where[:1]]
-        if encoding.rotation is None:
-            return values
-        return (values.unflatten(1, (-1, encoding.rotation)) @ _hadamard(encoding.rotation)).flatten(1)
+    def _scales(self, name: str, where: Where) -> Tensor:
+        """One for all, or one for each row of `where`."""
+        if name not in self._encodings:
+            return torch.ones(1)
+        scales = self._read_stored(self._encodings[name].scale, ()).float().view(-1)
+        return scales if len(scales) == 1 else scales[where[:1]]
 
     def _read_stored(self, name: str, where: Where) -> Tensor:
         file = self._open(self._all[name].path)
@@ -159,12 +173,22 @@ class StoredTensors:
             return None
         size = descriptor.get("convrot_groupsize", _USUAL_ROTATION)
         shape = self._all[name].shape
-        if size not in (4, 16, 64, 256, 1024) or len(shape) != 2 or shape[1] % size:
+        is_narrow = self._all[name].dtype in _NARROW_DTYPES
+        if size not in (4, 16, 64, 256, 1024) or not is_narrow or len(shape) != 2 or shape[1] % size:
             raise self._unreadable(name, f"a rotation in groups of {size}, which its shape {shape} does not allow")
         return int(size)
 
     def _unreadable(self, name: str, kind: str) -> InvalidRequestError:
         return InvalidRequestError(f"{name} in {self._all[name].path} is quantised with {kind}; {ADVICE}")
+
+
+def whole_groups(where: Where, shape: tuple[int, ...], group: int) -> tuple[Where, slice]:
+    """The least part of a matrix that has `where` and cuts through no group, and the wanted columns within it."""
+    rows = where[0] if where else slice(0, shape[0])
+    columns = where[1] if len(where) > 1 else slice(0, shape[1])
+    start = columns.start - columns.start % group
+    stop = columns.stop + -columns.stop % group
+    return (rows, slice(start, stop)), slice(columns.start - start, columns.stop - start)
 
 
 def _open(path: Path) -> Any:
@@ -173,13 +197,3 @@ def _open(path: Path) -> Any:
 
 def _scale_shapes(rows: int) -> tuple[tuple[int, ...], ...]:
     return (), (1,), (1, 1), (rows,), (rows, 1)
-
-
-@functools.cache
-def _hadamard(size: int) -> Tensor:
-    """ConvRot's matrix: a Kronecker power of the regular Hadamard matrix of order 4. It is its own inverse."""
-    factor = (1 - 2 * torch.eye(4).flip(0)) / 2
-    matrix = factor
-    while len(matrix) < size:
-        matrix = torch.kron(matrix, factor)
-    return matrix

@@ -1,8 +1,6 @@
-"""Builds layers straight from a checkpoint's safetensors. Each rank reads only its own slices."""
+"""Builds layers straight from a checkpoint's files. Each rank reads only its own slices."""
 
-import math
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,23 +8,43 @@ from torch import Tensor, nn
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import Linear, LinearPart, ShardGroup, Weight, lengths, weight_slices
+from calotype.layers.packing import Format, Packed, joined, quantise
+from calotype.layers.quant import PackedLinear
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.names import list_names
+from calotype.loader.quantiser import Quantiser, Role
 from calotype.loader.stored import ADVICE, Where
+from calotype.memory.host import pinned_copy
 
 Widths = int | Sequence[int]
 """One width, or those of the sections that lie side by side in one of the checkpoint's layers."""
 
 
 class Weights:
-    """One component's tensors. Every read states the shape it expects, and `finish` refuses any left unread."""
+    """One component's tensors. Every read states the shape it expects, and `finish` refuses any left unread.
+
+    Column and row layers are quantised as the `quantiser` says. The layers named in `offloaded` go to the host.
+    """
+
+    files: ComponentFiles
 
     def __init__(
-        self, checkpoint: Checkpoint, component: str, device: torch.device, dtype: torch.dtype, group: ShardGroup
+        self,
+        checkpoint: Checkpoint,
+        component: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        group: ShardGroup,
+        quantiser: Quantiser | None = None,
+        offloaded: Collection[str] = (),
     ) -> None:
         self.device = device
         self.dtype = dtype
         self.group = group
+        self.layers: list[Linear] = []
+        """Those made so far."""
+        self._quantiser = quantiser or Quantiser()
+        self._offloaded = offloaded
         self._unread: set[str] = set()
         self._open(checkpoint, component)
 
@@ -37,8 +55,8 @@ class Weights:
                 f"{checkpoint.locate(component)} is quantised with {quantisation.get('quant_method', 'a library')}, "
                 f"which a native family cannot read; {ADVICE}, or pass family='diffusers'"
             )
-        self._files = ComponentFiles(checkpoint, component)
-        self._unread = set(self._files.shapes)
+        self.files = ComponentFiles(checkpoint, component)
+        self._unread = set(self.files.shapes)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A whole tensor that keeps no name. Prefer `weight`."""
@@ -67,12 +85,13 @@ class Weights:
     def column_linear(self, outputs: Mapping[str, Widths], inputs: int, bias: bool = False) -> Linear:
         """Layers with one input, fused, with the outputs of each section divided among the ranks."""
         parts = [self._column_part(name, widths, inputs) for name, widths in outputs.items()]
-        return self.load_linear(parts, bias, self.dtype)
+        return self.load_linear(parts, bias, self.dtype, role=Role.PRODUCT)
 
     def column_sections(self, name: str, widths: Sequence[int], wanted: slice, inputs: int) -> Linear:
         """As `column_linear`, for only the `wanted` sections of a layer that the checkpoint has fused."""
         whole = self._column_part(name, widths, inputs)
-        return self.load_linear([LinearPart(name, whole.shape, whole.rows[wanted], whole.columns)], False, self.dtype)
+        part = LinearPart(name, whole.shape, whole.rows[wanted], whole.columns)
+        return self.load_linear([part], False, self.dtype, role=Role.PRODUCT)
 
     def row_linear(self, name: str, inputs: Widths, outputs: int, bias: bool = False) -> Linear:
         """A layer whose input comes divided, as from `column_linear`. The ranks' results are summed."""
@@ -80,16 +99,38 @@ class Weights:
         if bias:
             self._unread.discard(f"{name}.bias")  # the first rank adds it for all
         sum_over = self.group if self.group.size > 1 else None
-        return self.load_linear([part], bias and self.group.rank == 0, self.dtype, sum_over)
+        return self.load_linear([part], bias and self.group.rank == 0, self.dtype, sum_over, Role.PRODUCT)
 
     def load_linear(
-        self, parts: Sequence[LinearPart], bias: bool, dtype: torch.dtype, sum_over: ShardGroup | None = None
+        self,
+        parts: Sequence[LinearPart],
+        bias: bool,
+        dtype: torch.dtype,
+        sum_over: ShardGroup | None = None,
+        role: Role = Role.SENSITIVE,
     ) -> Linear:
-        """Every linear layer is made here, so a subclass can return a quantised one in its place."""
-        outputs = sum(part.width for part in parts)
-        weight = torch.empty(outputs, sum(lengths(parts[0].columns)), dtype=dtype, device=self.device)
-        layer = Linear(weight, weight.new_empty(outputs) if bias else None, parts, sum_over)
-        self.load_into(layer)
+        """Every linear layer is made here."""
+        layer: Linear | None = self.load_packed(parts, bias, role, sum_over)
+        if layer is None:
+            outputs = sum(part.width for part in parts)
+            weight = torch.empty(outputs, sum(lengths(parts[0].columns)), dtype=dtype, device=self.device)
+            layer = Linear(weight, weight.new_empty(outputs) if bias else None, parts, sum_over)
+            self.load_into(layer)
+        if parts[0].name in self._offloaded:
+            setattr(layer, layer.matrix_name, pinned_copy(getattr(layer, layer.matrix_name)))
+        self.layers.append(layer)
+        return layer
+
+    def load_packed(
+        self, parts: Sequence[LinearPart], bias: bool, role: Role, sum_over: ShardGroup | None = None
+    ) -> PackedLinear | None:
+        """None if the layer is not to be quantised."""
+        stored = [self.stored_format(f"{part.name}.weight") for part in parts]
+        layer = self._quantiser.empty_layer(role, parts, stored, sum_over, self.dtype, self.device)
+        if layer is not None:
+            if bias:
+                layer.bias = torch.empty(layer.out_features, dtype=self.dtype, device=self.device)
+            self.load_into(layer)
         return layer
 
     def load_into(self, model: nn.Module) -> None:
@@ -98,26 +139,63 @@ class Weights:
             held.copy_(self.read(name, shape, where).reshape(held.shape))
             if offset:
                 held.add_(offset)
+        for layer in model.modules():
+            if isinstance(layer, PackedLinear):
+                for part, rows, outputs in layer.bands():
+                    layer.write(outputs.start, self._pack(part, rows, layer.format_at(outputs.start)))
 
     def read(self, name: str, shape: tuple[int, ...], where: Where = ()) -> Tensor:
         """A part of the tensor `name`, with all the precision that the file has."""
-        if name not in self._files.shapes:
-            raise self._files.lacks(name)
-        if self._files.shapes[name] != shape:
-            stored = self._files.stored_name(name)
-            raise self._files.misfit(
-                f"has {stored} of shape {self._files.shapes[name]} where config.json implies {shape}"
+        self._claim(name, shape)
+        return self._read(name, where)
+
+    def read_into(self, tensor: Tensor, name: str) -> None:
+        """For a stock model, whose makers may have written a linear layer as a convolution."""
+        shape = self._shape_of(name)
+        if [length for length in shape if length != 1] != [length for length in tensor.shape if length != 1]:
+            shape = tuple(tensor.shape)  # which is then refused
+        tensor.copy_(self.read(name, shape).reshape(tensor.shape))
+
+    def read_rows(self, part: LinearPart, rows: slice) -> Tensor:
+        """This rank's columns of some rows of a layer's weight, in float32 on the device."""
+        blocks = [self.read(f"{part.name}.weight", part.shape, where).flatten(1) for where in part.wheres(rows)]
+        return torch.cat([block.to(self.device) for block in blocks], dim=1).float()
+
+    def stored_format(self, name: str) -> Format | None:
+        return self.files.format_of(name) if name in self.files.shapes else None
+
+    def _pack(self, part: LinearPart, rows: slice, form: Format) -> Packed:
+        name = f"{part.name}.weight"
+        if self.stored_format(name) != form or not self._quantiser.keeps(form, part):
+            return quantise(self.read_rows(part, rows), form)
+        self._claim(name, part.shape)
+        return joined([self.files.read_packed(name, where) for where in part.wheres(rows)], dim=1)
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> None:
+        if (stored := self._shape_of(name)) != shape:
+            raise self.files.misfit(
+                f"has {self._stored_name(name)} of shape {stored} where config.json implies {shape}"
             )
         self._unread.discard(name)
-        return self._files.read(name, where)
+
+    def _shape_of(self, name: str) -> tuple[int, ...]:
+        if name not in self.files.shapes:
+            raise self.files.lacks(name)
+        return self.files.shapes[name]
+
+    def _stored_name(self, name: str) -> str:
+        return self.files.stored_name(name)
+
+    def _read(self, name: str, where: Where) -> Tensor:
+        return self.files.read(name, where)
 
     def finish(self) -> None:
         if self._unread:
-            spare = list_names(set(map(self._files.stored_name, self._unread)))
-            raise self._files.misfit(f"has tensors that its config.json does not call for ({spare})")
+            spare = list_names(set(map(self.files.stored_name, self._unread)))
+            raise self.files.misfit(f"has tensors that its config.json does not call for ({spare})")
 
     def warn_of_unused(self, warn: Warn) -> None:
-        self._files.warn_of_unused(warn)
+        self.files.warn_of_unused(warn)
 
     def _column_part(self, name: str, widths: Widths, inputs: int) -> LinearPart:
         return LinearPart(name, (sum(_listed(widths)), inputs), self._shards(widths), (slice(0, inputs),))
@@ -131,28 +209,6 @@ class Weights:
             shards.append(slice(start + self.group.rank * share, start + (self.group.rank + 1) * share))
             start += width
         return tuple(shards)
-
-
-class RandomWeights(Weights):
-    """Weights drawn on the device, for measuring a model's speed without its files."""
-
-    def _open(self, checkpoint: Checkpoint, component: str) -> None:
-        pass
-
-    def read(self, name: str, shape: tuple[int, ...], where: Where = ()) -> Tensor:
-        return random_weight(name, shape, self.device)[where]
-
-    def warn_of_unused(self, warn: Warn) -> None:
-        pass
-
-
-def random_weight(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
-    """A value that depends only on the name and the kind of device, and keeps signals near unit scale."""
-    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    values = torch.randn(tuple(shape), generator=generator, device=device)
-    if len(shape) > 1:
-        return values / math.sqrt(math.prod(shape[1:]))
-    return 0.05 * values if name.endswith("bias") else 1 + 0.1 * values
 
 
 def _listed(widths: Widths) -> Sequence[int]:

@@ -14,7 +14,8 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.request import DiffusionSamplingParams
 from calotype.runner import device as devices
 from calotype.runner.decoding import BackgroundDecoder
-from calotype.runner.faults import describe_outputs
+from calotype.runner.faults import describe_outputs, sentences
+from calotype.runner.residency import Residency
 
 logger = get_logger(__name__)
 
@@ -53,7 +54,8 @@ class DecodeCheck:
     twice, and nothing is refused on an estimate.
     """
 
-    def __init__(self, family: NativeFamily) -> None:
+    def __init__(self, family: NativeFamily, residency: Residency) -> None:
+        self._residency = residency
         self._family = family
         self._needs: dict[DecodeSize, Need] = {}
 
@@ -93,7 +95,8 @@ class DecodeCheck:
         if not state.sampling.vae_tiling and self._fits_tiled(state, most_room):
             advice = "pass vae_tiling=True, with which the decode fits, or use a smaller size"
         outputs = describe_outputs(state.sampling)
-        raise GenerationError(f"{outputs} would run out of memory in the decode, which {shortage}; {advice}")
+        refusal = f"{outputs} would run out of memory in the decode, which {shortage}; {advice}"
+        raise GenerationError(sentences(refusal, self._residency.explain_shortage(state.request_id)))
 
     def _fits_tiled(self, state: DiffusionRequestState, room: int) -> bool:
         tiled = dataclasses.replace(state, sampling=dataclasses.replace(state.sampling, vae_tiling=True))

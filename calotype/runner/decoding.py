@@ -117,7 +117,7 @@ class BackgroundDecoder:
                 break
             except Exception as error:
                 fault = Fault.of(error, "decode", self._runner.rank)
-            result = fault.output(state.sampling)
+            result = fault.output(state.sampling, self._runner.residency.explain_shortage(state.request_id))
             if not fault.out_of_memory:
                 break
             devices.release_cached_memory(self._device)

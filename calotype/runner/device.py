@@ -9,7 +9,10 @@ import torch
 
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
+from calotype.memory.wording import gib
 
+CONTEXT_BYTES = 700 * 2**20
+"""About what CUDA itself takes of a GPU."""
 _CPU_PAGES = 512
 _MARGIN = 0.05
 
@@ -48,6 +51,14 @@ def spare_bytes(device: torch.device, utilization: float) -> int:
     torch.cuda.synchronize(device)
     free, total = torch.cuda.mem_get_info(device)
     return int(free - total * (1 - utilization))  # torch still holds its peak: nothing has emptied its cache
+
+
+def room_for_model(device: torch.device, utilization: float, asleep: bool) -> tuple[int, int]:
+    """What an empty worker's tensors could take of a GPU, and what they may. Asleep, it counts on getting all back."""
+    free, total = torch.cuda.mem_get_info(device)
+    if asleep:
+        free = max(free, total - CONTEXT_BYTES)
+    return free, int(free - total * (1 - utilization))
 
 
 def allocated_bytes(device: torch.device) -> int:
@@ -94,6 +105,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "allocate memory"))
+
+
+@contextlib.contextmanager
+def explaining_shortage(device: torch.device, doing: str, advice: str) -> Iterator[None]:
+    """For moving weights onto a GPU, which goes wrong only if it has less room than the plan found."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        free, total = torch.cuda.mem_get_info(device)
+        figures = f"{gib(allocated_bytes(device))} of weights on it and {gib(free)} of its {gib(total)} free"
+        raise InvalidRequestError(
+            f"the GPU ran out of memory while {doing}, with {figures}; free it of other programs, {advice}"
+        ) from error
 
 
 def mark(device: torch.device) -> torch.cuda.Event | None:

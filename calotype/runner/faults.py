@@ -41,14 +41,21 @@ class Fault(NamedTuple):
         message = f"{stage} {what} on rank {rank} ({describe(error)[:_LONGEST_CAUSE]})"
         return cls("GenerationError", message, out_of_memory, stage)
 
-    def output(self, sampling: DiffusionSamplingParams) -> DiffusionOutput:
+    def output(self, sampling: DiffusionSamplingParams, about_weights: str = "") -> DiffusionOutput:
+        """`about_weights` ends the message if memory ran out."""
         message = self.message
         if self.out_of_memory:
             advice = _ADVICE[self.stage]
             if self.stage in _STAGES_THAT_DECODE and not sampling.vae_tiling:
                 advice = f"pass vae_tiling=True, or {advice}"
-            message = f"{describe_outputs(sampling)} do not fit even alone: {message}; {advice}"
+            message = sentences(
+                f"{describe_outputs(sampling)} do not fit even alone: {message}; {advice}", about_weights
+            )
         return DiffusionOutput(error=message, error_type=self.error_type, out_of_memory=self.out_of_memory)
+
+
+def sentences(*parts: str) -> str:
+    return ". ".join(filter(None, parts))
 
 
 def describe_outputs(sampling: DiffusionSamplingParams) -> str:

@@ -1,11 +1,11 @@
-"""Choosing a worker's attention backend and fused chains, for its model and device."""
+"""Choosing a worker's attention backend, fused chains and products, for its model and device."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from calotype.attention import AttentionBackend, ops, select_backend, tuning
+from calotype.attention import AttentionBackend, fp8_checks, fp8_ops, ops, select_backend, tuning
 from calotype.attention.samples import AttentionShape
 from calotype.attention.selection import fastest_backend
 from calotype.config import DiffusionConfig
@@ -14,6 +14,7 @@ from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.planner import Planner
 from calotype.ipc import tensors
 from calotype.layers.attention import AttentionLayer
+from calotype.loader.quantiser import Quantiser
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start
@@ -52,6 +53,17 @@ def choose_kernels(
     rows = _usual_rows(planner_class(checkpoint, config))
     backend, timings = fastest_backend(replace(shape, rows=rows), device)
     return Kernels(backend, fused_chains, timings)
+
+
+def choose_quantiser(config: DiffusionConfig, device: torch.device, dtype: torch.dtype) -> Quantiser:
+    """Also switches the FP8 chains on or off, for the whole process."""
+    has_fp8_products = config.quantization == "fp8" and fp8_checks.has_fp8_products(device, dtype)
+    if has_fp8_products and config.fused_chains:
+        if device.type == "cuda":
+            fp8_checks.use_checked_chains(device, dtype)
+        else:
+            fp8_ops.use_triton(config.attention_backend not in ("auto", "torch"))
+    return Quantiser(config.quantization, has_fp8_products, keeps_files=not config.merged_lora)
 
 
 def _usual_rows(planner: Planner) -> tuple[tuple[int, int], ...]:

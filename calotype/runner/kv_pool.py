@@ -50,6 +50,11 @@ class KVPool:
             }
         )
 
+    @property
+    def num_pages(self) -> int:
+        config = self.backend.kv_cache_config
+        return 0 if config is None else config.num_blocks
+
     def default_pages(self) -> int | None:
         return devices.default_pages(self._device, self.backend.page_bytes(), self._config.world_size)
 
@@ -100,9 +105,8 @@ class KVPool:
 
     def spare_bytes_beside(self, request_id: str) -> int:
         """What the pool would give back if it held this request's pages alone."""
-        assert self.backend.kv_cache_config is not None
         own_pages = max(1, self.allocations[request_id].num_pages)
-        return (self.backend.kv_cache_config.num_blocks - own_pages) * self.backend.page_bytes()
+        return (self.num_pages - own_pages) * self.backend.page_bytes()
 
     def _group_of(self, role: str) -> KVCacheGroup:
         return KVCacheGroup(role, tuple(name for name, layer in self._layers.items() if layer.cache_role == role))

@@ -15,8 +15,10 @@ from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.lora_files import resolve_loras
 from calotype.ipc import tensors
 from calotype.ipc.messages import Loaded
+from calotype.layers.quant import PackedLinear
 from calotype.loader.components import Loader
 from calotype.loader.lora.merge import merge_loras
+from calotype.memory.movable import bytes_of
 from calotype.models.base.family import Decoded, Family, NativeFamily, WholeFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.registry import choose_planner
@@ -24,10 +26,11 @@ from calotype.plugins import import_class
 from calotype.runner import device as devices
 from calotype.runner.cancelling import make_decoders_cancellable
 from calotype.runner.forward_batch import ForwardBatchBuilder
-from calotype.runner.kernels import choose_kernels
+from calotype.runner.kernels import choose_kernels, choose_quantiser
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.kv_pool import KVPool
 from calotype.runner.parallel import RankGrid
+from calotype.runner.residency import Residency, plan_residency
 from calotype.runner.rows import Predictions, split_predictions
 from calotype.runner.skipping import BlockSkipper
 
@@ -59,6 +62,7 @@ class DiffusionModelRunner:
         self.dtype = devices.choose_dtype(od_config, self.device)
         self.grid = RankGrid(od_config, rank, self.device, store_path)
         self.asleep = False  # a worker that replaces one during a sleep is so from the start
+        self.residency = Residency()
         self.states: dict[str, DiffusionRequestState] = {}
         self._profile: tuple[torch.profiler.profile, Path] | None = None
 
@@ -79,6 +83,7 @@ class DiffusionModelRunner:
         announce("importing diffusers")
         planner = choose_planner(checkpoint, self.od_config)
         grid = self.grid
+        quantiser = choose_quantiser(self.od_config, self.device, self.dtype)
         loader = Loader(
             checkpoint,
             self.od_config,
@@ -88,12 +93,19 @@ class DiffusionModelRunner:
             grid.is_leader,
             announce,
             self.asleep,
+            quantiser=quantiser,
         )
-        self.family = import_class(planner.family, Family)(loader).eval()
-        merge_loras(loader, self.family.lora_cache)
-        make_decoders_cancellable(self.family)
+        self.residency = plan_residency(loader, planner, grid.control)
+        self._load_family(import_class(planner.family, Family), self.residency.placing(loader))
         loaded = Loaded(
-            str(self.device), str(self.dtype).removeprefix("torch."), "diffusers", [], 1, self.family.report()
+            str(self.device),
+            str(self.dtype).removeprefix("torch."),
+            "diffusers",
+            [],
+            1,
+            self.family.report(),
+            memory=self.residency.figures(),
+            fp8_products=quantiser.has_fp8_products,
         )
         if isinstance(self.family, NativeFamily):
             if self.device.type == "cuda":
@@ -106,9 +118,20 @@ class DiffusionModelRunner:
             loaded.fused_chains = kernels.fused_chains
             loaded.cache_roles = pool.cache_roles
             if planner.stores_kv:
-                loaded.default_pages = pool.default_pages()
+                usual, most = zip(*grid.control.gather_values(self.residency.pool_pages()), strict=True)
+                loaded.default_pages = min(filter(None, usual), default=pool.default_pages())
+                loaded.most_pages = min(most)
         devices.release_cached_memory(self.device)
         return loaded
+
+    def _load_family(self, family_class: type[Family], loader: Loader) -> None:
+        with devices.explaining_shortage(self.device, "loading the model", "or pass offload='blocks'"):
+            self.family = family_class(loader).eval()
+            merge_loras(loader, self.family.lora_cache)
+        if self.od_config.quantization and not any(isinstance(layer, PackedLinear) for layer in self.family.modules()):
+            raise InvalidRequestError("this model has no layer that can be quantised; leave quantization unset")
+        self.residency.adopt(self.family, loader)
+        make_decoders_cancellable(self.family)
 
     def _set_up_steps(self, attention: AttentionBackend) -> KVPool:
         config = self.od_config
@@ -194,8 +217,8 @@ class DiffusionModelRunner:
         """What this rank holds: in all, and of the transformers' blocks."""
         blocks = 0
         if isinstance(self.family, NativeFamily):
-            blocks = sum(_bytes_of(self.family[expert].blocks) for expert in self.family.transformers)
-        return {"total": _bytes_of(self.family), "blocks": blocks}
+            blocks = sum(bytes_of(self.family[expert].blocks) for expert in self.family.transformers)
+        return {"total": bytes_of(self.family), "blocks": blocks}
 
     @collective
     def _affordable_pages(self) -> int:
@@ -231,12 +254,14 @@ class DiffusionModelRunner:
         if self.kv_pool is not None:
             self.kv_pool.release()
             self.batch_builder.forget()
-        self.family.to("cpu")
+        with self.residency.set_aside():
+            self.family.to("cpu")
         devices.release_all_memory(self.device)
 
     @collective
     def _wake_up(self) -> dict[str, Any] | None:
-        self.family.to(self.device)
+        with devices.explaining_shortage(self.device, "waking up", "and try again"), self.residency.set_aside():
+            self.family.to(self.device)
         self.asleep = False
         if self.kv_pool is None:
             return None
@@ -261,7 +286,3 @@ class DiffusionModelRunner:
         profiler.stop()
         profiler.export_chrome_trace(str(path))
         return str(path.absolute())
-
-
-def _bytes_of(model: torch.nn.Module) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in (*model.parameters(), *model.buffers()))

@@ -93,7 +93,7 @@ class StepReport:
 
     def fail(self, state: DiffusionRequestState, fault: Fault) -> None:
         self._runner.check_device()
-        self.finish(state, fault.output(state.sampling))
+        self.finish(state, fault.output(state.sampling, self._runner.residency.explain_shortage(state.request_id)))
 
     def abort(self, states: Iterable[DiffusionRequestState]) -> None:
         for state in states:

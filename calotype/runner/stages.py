@@ -18,13 +18,13 @@ State = DiffusionRequestState
 class ForwardFailedAloneError(RuntimeError):
     """Other ranks are stuck in the forward that failed here, so the replica must restart."""
 
-    def __init__(self, fault: Fault, states: Sequence[State]) -> None:
+    def __init__(self, fault: Fault, states: Sequence[State], about_weights: str) -> None:
         self.out_of_memory = fault.out_of_memory
         if fault.out_of_memory and len(states) > 1:  # each of them may well fit alone
             super().__init__(fault.message)
             self.blamed = []
         else:
-            super().__init__(fault.output(states[0].sampling).error)
+            super().__init__(fault.output(states[0].sampling, about_weights).error)
             self.blamed = [state.request_id for state in states]
 
 
@@ -82,7 +82,8 @@ class StageGuard:
             agreed = self._runner.grid.agree_on_forward(fault)
         except OutOfStepError:
             assert fault is not None
-            raise ForwardFailedAloneError(fault, states) from None
+            about_weights = self._runner.residency.explain_shortage(states[0].request_id)
+            raise ForwardFailedAloneError(fault, states, about_weights) from None
         if agreed is not None:
             return Fault(*agreed)
         self._charge(states, timer)

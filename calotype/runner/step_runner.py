@@ -21,6 +21,7 @@ from calotype.runner.rows import lengths_now
 from calotype.runner.stages import StageGuard
 from calotype.runner.transfer import KVConnector
 from calotype.scheduler_output import DiffusionSchedulerOutput
+from calotype.segments import Prompt
 
 State = DiffusionRequestState
 
@@ -42,7 +43,7 @@ class StepRunner:
         self._connector = KVConnector(runner.kv_backend, runner.grid, runner.read_pages)
         self._background = decoding.BackgroundDecoder(runner, send)
         self._stages = StageGuard(runner, self._background)
-        self._decode_check = DecodeCheck(runner.native)
+        self._decode_check = DecodeCheck(runner.native, runner.residency)
         self._pages_owed: int | None = None  # the size of a pool that the scheduler counts on and is still to be made
         self._last_forward: torch.cuda.Event | None = None
 
@@ -55,6 +56,7 @@ class StepRunner:
         with self._background.stepping:
             new = self._requests.update(output)
             self._free_pages(output)
+            self._make_room(output, new)
             has_pool = self._provide_pool(output, new, report)
             loads = self._connector.advance(output)
             deferred = self._compute(output, new, report) if has_pool else []
@@ -70,7 +72,7 @@ class StepRunner:
             assert data.diffusion_kv_metadata is not None
             self._install_pages(state, data.diffusion_kv_metadata)
         if new:
-            self._encode(new, report)
+            self._encode(new, output.upcoming_prompts, report)
 
         # An output that was sent ahead may still name a request that has since failed.
         scheduled = map(self._runner.states.get, output.scheduled_request_ids)
@@ -90,6 +92,15 @@ class StepRunner:
         if output.finished_req_ids or output.preempted_req_ids:
             self._pool.remove([*output.finished_req_ids, *output.preempted_req_ids])
             self._runner.batch_builder.forget()
+
+    def _make_room(self, output: DiffusionSchedulerOutput, new: list[State]) -> None:
+        """Let the weights adapt to the requests that are now here, and to the pool that they will have."""
+        residency = self._runner.residency
+        if new:
+            pages = output.kv_pool_pages or self._pages_owed or self._pool.num_pages
+            residency.admit([self._requests[state.request_id] for state in new], pages)
+        if output.finished_req_ids:
+            residency.release(output.finished_req_ids)
 
     def _provide_pool(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> bool:
         """Resize the pool if told to. If any rank lacks the memory, the `new` requests fail and the next try again."""
@@ -125,15 +136,22 @@ class StepRunner:
 
     # Encode.
 
-    def _encode(self, states: Sequence[State], report: StepReport) -> None:
+    def _encode(self, states: Sequence[State], upcoming: Sequence[Prompt], report: StepReport) -> None:
         """The leader encodes what the pages do not hold, and shares it with the other ranks."""
         encoded: dict[State, dict[str, Tensor]] = {}
+        residency = self._runner.residency
+        own_prompts = [branch.plain_prompt for state in states for branch in state.plan.branches]
+        prompts = [*filter(None, own_prompts), *upcoming]
 
         def encode(state: State) -> None:
             state.warn(*self._family.use_loras(state.loras))
+            if state.loras:
+                residency.refit()
             if state.latents is None:
                 state.generators = [torch.Generator("cpu").manual_seed(seed) for seed in state.sampling.seeds]
             if self._grid.is_leader:
+                if residency.streams_encoders:
+                    self._family.encode_ahead(state, prompts)
                 encoded[state] = self._runner.encode(state, self._requests.read_inputs(state.request_id))
 
         def prepare(state: State) -> None:

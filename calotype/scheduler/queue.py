@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 
 from calotype.scheduler.state import Lane, SchedulerRequestState
+from calotype.segments import Prompt
 
 _rank = operator.attrgetter("rank")
 
@@ -55,3 +56,8 @@ class RequestQueue:
         waiting = self._all if lane is None else lane.waiting
         rivals = [state for state in running if lane in (None, state.lane)]
         return sorted(waiting[:count] + rivals, key=self.rank_of)[:count]
+
+    def next_prompts(self, count: int) -> tuple[Prompt, ...]:
+        """What the first `count` of the queue still have to have encoded, as far as that needs no pictures."""
+        branches = [branch for state in self._all[:count] if not state.installed for branch in state.req.plan.branches]
+        return tuple(branch.plain_prompt for branch in branches if branch.plain_prompt)

@@ -253,6 +253,8 @@ class BaseScheduler(ABC):
         )
         self._next_step_id += 1
         self._finished_for_workers = set()
+        if new and self.capacity.prompts_ahead:
+            output.upcoming_prompts = self._queue.next_prompts(self.capacity.prompts_ahead)
         if self._pin_on_sender is not None:
             output.kv_prefetch_job = self._prefetch()
         self.allocator.describe(output)

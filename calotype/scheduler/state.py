@@ -23,6 +23,8 @@ class Capacity:
     cache_roles: tuple[str, ...] = (SEQUENCE_ROLE,)
     per_row_fields: frozenset[str] = frozenset()
     max_pages: int = 0
+    prompts_ahead: int = 0
+    """How many waiting requests' prompts go with each admission, for encoders that are costly to bring."""
 
 
 @dataclass(eq=False)

@@ -8,20 +8,24 @@ from typing import NamedTuple
 
 import torch
 
+from tests.simgpu.streams import Streams
+
 GIB = 2**30
 SIZE_VARIABLE = "SIMGPU_GB"
+HOST_VARIABLE = "SIMGPU_HOST_GIB"
 _BYTES_PER_ADVERTISED_GB = 81_079 * 2**20 / 80  # what an H100 "80GB" really offers
 _CONTEXT_BYTES = 700 * 2**20
 _ALIGNMENT = 512
 _OWN_FILES = ("card.py", "dispatch.py", "runtime.py")
 
 # The clock serves only code that times kernels. These rates are assumptions, near those published for an H100.
-_FLOPS_PER_SECOND = {"gemm": 720e12, "conv": 400e12, "sdpa": 620e12, "triton attention": 480e12}
+_FLOPS_PER_SECOND = {"gemm": 720e12, "fp8 gemm": 1224e12, "conv": 400e12, "sdpa": 620e12, "triton attention": 480e12}
 _BYTES_PER_SECOND = 2.7e12
+UPLOADED_BYTES_PER_SECOND = 25e9
 
 
 class Kernel(NamedTuple):
-    """`kind` is a key of the card's rates, or "memory" for whatever is bound by the bytes that it moves."""
+    """`kind` is a key of the card's rates, "upload", or "memory" for whatever else is bound by its bytes."""
 
     kind: str
     name: str
@@ -37,9 +41,10 @@ class Wait(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A stage begins."""
+    """A stage begins, when the stream that computes has got to `seconds`."""
 
     stage: str
+    seconds: float
 
 
 @dataclass
@@ -51,7 +56,8 @@ class Card:
     reserved: int = 0
     peak: int = 0  # since torch was last told to reset it
     highest: int = 0  # since the log was last taken
-    seconds: float = 0.0
+    streams: Streams = field(default_factory=Streams)
+    pinned: dict[int, int] = field(default_factory=dict)  # the lengths of registered host memory, by address
     rates: dict[str, float] = field(default_factory=lambda: dict(_FLOPS_PER_SECOND))
     log: list[Kernel | Wait | Mark] = field(default_factory=list)
     triton_forms: set[str] = field(default_factory=set)  # each would have been compiled when it was first launched
@@ -73,6 +79,7 @@ class Card:
         if self.allocated + size > self.total_bytes - _CONTEXT_BYTES:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / GIB:.2f} GiB (simulated)")
         self._storages.add(key)
+        self.streams.allocate(key)
         self.allocated += size
         self.reserved = max(self.reserved, self.allocated)
         self.peak = max(self.peak, self.allocated)
@@ -81,6 +88,7 @@ class Card:
 
     def _free(self, key, size):
         self._storages.remove(key)
+        self.streams.free(key)
         self.allocated -= size
 
     def empty_cache(self):
@@ -89,28 +97,36 @@ class Card:
     def reset_peak(self, device=None):
         self.peak = self.allocated
 
-    def run(self, kernel):
+    def is_pinned(self, tensor):
+        return getattr(tensor, "was_pinned", False) or tensor.untyped_storage().data_ptr() in self.pinned
+
+    def run(self, kernel, reads=(), writes=()):
+        """`reads` and `writes` are tensors on the card."""
+        self.streams.access(kernel.name, map(storage_key, reads), map(storage_key, writes))
         self.log.append(kernel)
         arithmetic = kernel.flops / self.rates[kernel.kind] if kernel.flops else 0
-        self.seconds += max(arithmetic, kernel.bytes / _BYTES_PER_SECOND)
+        bandwidth = UPLOADED_BYTES_PER_SECOND if kernel.kind == "upload" else _BYTES_PER_SECOND
+        self.streams.current.clock.seconds += max(arithmetic, kernel.bytes / bandwidth)
 
-    def wait(self, cause):
+    def wait(self, cause, clock=None):
+        """For the work of `clock`, or else for the current stream's."""
+        self.streams.host.catch_up(clock or self.streams.current.clock)
         frame = sys._getframe()
         while frame.f_back and _is_plumbing(Path(frame.f_code.co_filename)):
             frame = frame.f_back
         self.log.append(Wait(cause, f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"))
 
     def mark(self, stage):
-        self.log.append(Mark(stage))
+        self.log.append(Mark(stage, self.streams.default.clock.seconds))
 
     def take_report(self):
         """The log as totals by stage, and the highest allocation, both since the last call. All are plain values."""
         entries, self.log = self.log, []
-        stages = [_new_stage("start")]
+        stages = [_new_stage("start", 0.0)]
         for entry in entries:
             totals = stages[-1]
             if isinstance(entry, Mark):
-                stages.append(_new_stage(entry.stage))
+                stages.append(_new_stage(entry.stage, entry.seconds))
             elif isinstance(entry, Wait):
                 totals["waits"].append(f"{entry.cause} in {entry.place}")
             else:
@@ -118,11 +134,16 @@ class Card:
                 totals["flops"][entry.kind] = totals["flops"].get(entry.kind, 0) + entry.flops
                 totals["bytes"][entry.kind] = totals["bytes"].get(entry.kind, 0) + entry.bytes
         highest, self.highest = self.highest, self.allocated
-        return {"stages": stages, "peak_bytes": highest}
+        races, self.streams.races = self.streams.races, []
+        return {"stages": stages, "peak_bytes": highest, "races": races}
 
 
-def _new_stage(name):
-    return {"stage": name, "kernels": 0, "flops": {}, "bytes": {}, "waits": []}
+def storage_key(tensor):
+    return tensor.held.untyped_storage()._cdata
+
+
+def _new_stage(name, seconds):
+    return {"stage": name, "began": seconds, "kernels": 0, "flops": {}, "bytes": {}, "waits": []}
 
 
 def _is_plumbing(path):
@@ -145,7 +166,9 @@ def steady_step(stages):
         "host_waits_per_step": len(waits),
         "host_waits": waits,
         "memory_bound_gb_per_step": round(total("bytes", "memory") / 1e9, 2),
-        "gemm_tflop_per_step": round(total("flops", "gemm") / 1e12, 2),
+        "gemm_tflop_per_step": round(total("flops", "gemm", "fp8 gemm") / 1e12, 2),
+        "fp8_share_of_gemm": round(total("flops", "fp8 gemm") / max(1, total("flops", "gemm", "fp8 gemm")), 4),
+        "uploaded_gb_per_step": round(total("bytes", "upload") / 1e9, 2),
         "attention_tflop_per_step": round(total("flops", "sdpa", "triton attention") / 1e12, 2),
     }
 

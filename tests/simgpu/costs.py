@@ -10,6 +10,7 @@ from tests.simgpu.card import Kernel
 
 aten = torch.ops.aten
 
+_KINDS = {aten.convolution: "conv", aten._scaled_mm: "fp8 gemm"}
 _GATHERS = {aten.index_select, aten.embedding, aten.index}
 _WITHOUT_KERNEL = {
     aten.empty,
@@ -41,6 +42,8 @@ def kernel_of(func, args, kwargs, inputs, result, outputs):
     if func.is_view or operator in _WITHOUT_KERNEL:
         return None
     written = sum(map(bytes_of, outputs))
+    if operator in (aten.copy_, aten._to_copy) and not inputs[-1].is_cuda:
+        return Kernel("upload", operator.__name__, 0, written)
     if operator in _GATHERS:
         read = written
     elif operator is aten.copy_:
@@ -51,7 +54,7 @@ def kernel_of(func, args, kwargs, inputs, result, outputs):
         query, key = args[:2]
         kind, flops = "sdpa", 4 * query.numel() * key.shape[-2]
     elif operator in _flop_formulas():
-        kind = "conv" if operator is aten.convolution else "gemm"
+        kind = _KINDS.get(operator, "gemm")
         flops = _flop_formulas()[operator](*args, **kwargs, out_val=result)
     else:
         kind, flops = "memory", 0

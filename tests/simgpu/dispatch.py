@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.simgpu import attention
-from tests.simgpu.card import card
+from tests.simgpu.card import card, storage_key
 from tests.simgpu.costs import kernel_of
 
 aten = torch.ops.aten
@@ -30,6 +30,7 @@ _READ_VALUES = {
 }
 _ONE_KERNEL = {aten.scaled_dot_product_attention, aten.rms_norm}  # on CUDA, where the CPU may take them apart
 _LARGEST_WITH_VALUES = 128
+_LARGEST_CODES_WITH_VALUES = 2**12
 
 cuda_generators = weakref.WeakValueDictionary()  # by address, because an operator gets a new Python object
 
@@ -81,6 +82,9 @@ class SimTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def record_stream(self, stream):
+        card.streams.record(storage_key(self))
+
     def data_ptr(self):
         return (self.held.untyped_storage()._cdata << 20) + self.storage_offset() * self.itemsize
 
@@ -112,19 +116,26 @@ def dispatch(func, args, kwargs):
         _note_copy(operator, args, kwargs, device)
     elif not func.is_view:
         _check_devices(func, args, kwargs, inputs, device)
+        if operator is aten._scaled_mm:
+            _check_fp8_product(*args[:4])
         if _reads_values(func, args, kwargs):
             card.wait(operator.__name__)
 
     result = _compute(func, args, kwargs, on_gpu, device)
     if device.type != "cuda":
+        card.streams.access(operator.__name__, map(storage_key, on_gpu), ())
+        card.streams.host.catch_up(card.streams.current.clock)
         return result
-    if kernel := kernel_of(func, args, kwargs, inputs, result, _tensors_in(result)):
-        card.run(kernel)
+    kernel = kernel_of(func, args, kwargs, inputs, result, _tensors_in(result))
     if not func._schema.is_mutable:
-        return _map_tensors(result, lambda tensor: SimTensor(tensor, device))
-    changed = kwargs["out"] if "out" in kwargs else args[0]
-    if torch.Tag.inplace_view in func.tags:
-        torch.utils.swap_tensors(changed, SimTensor(result, device))
+        changed = _map_tensors(result, lambda tensor: SimTensor(tensor, device))
+    else:
+        changed = kwargs["out"] if "out" in kwargs else args[0]
+        if torch.Tag.inplace_view in func.tags:
+            torch.utils.swap_tensors(changed, SimTensor(result, device))
+    if kernel:
+        reads = [tensor for tensor in on_gpu if tensor is not changed]
+        card.run(kernel, reads, _tensors_in(changed))
     return changed
 
 
@@ -145,7 +156,7 @@ def _note_copy(operator, args, kwargs, device):
         card.wait("a copy to the host")
     elif not non_blocking:
         card.wait("a blocking copy to the device")
-    elif not getattr(source, "was_pinned", False):  # CUDA does not promise to return early
+    elif not card.is_pinned(source):  # CUDA does not promise to return early
         card.wait("a copy from pageable memory")
 
 
@@ -160,6 +171,20 @@ def _check_devices(func, args, kwargs, inputs, device):
     generator = kwargs.get("generator")
     if generator is not None and (generator._cdata in cuda_generators) != (device.type == "cuda"):
         raise RuntimeError(f"Expected a '{device.type}' device type for generator in {func} (simulated)")
+
+
+def _check_fp8_product(left, right, left_scales, right_scales):
+    rules = {
+        "compute capability 8.9": card.capability >= (8, 9),
+        "sizes that are multiples of 16": all(length % 16 == 0 for length in right.shape),
+        "a row-major and a column-major matrix": left.stride(1) == 1 and right.stride(0) == 1,
+        "a scale for each row": left_scales.shape == (len(left), 1) and left_scales.is_contiguous(),
+        "a scale for each column": right_scales.shape == (1, right.shape[1]) and right_scales.is_contiguous(),
+        "scales in float32": left_scales.dtype == right_scales.dtype == torch.float32,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise RuntimeError(f"torch._scaled_mm needs {rule} (simulated)")
 
 
 def _reads_values(func, args, kwargs):
@@ -177,6 +202,8 @@ def _reads_values(func, args, kwargs):
 def _compute(func, args, kwargs, on_gpu, device):
     operator = func.overloadpacket
     lacks_values = any(tensor.held.is_meta for tensor in on_gpu)
+    if operator is aten.copy_ and device == CPU and not card.has_values and card.is_pinned(args[0]):
+        return args[0]  # pages that nobody touches take no memory
     if lacks_values and (device == CPU or operator in _READ_VALUES):
         return _call(func, args, kwargs, CPU, _ones_for_meta)
     if lacks_values or device == META:
@@ -184,7 +211,7 @@ def _compute(func, args, kwargs, on_gpu, device):
     is_new = not on_gpu or operator in (aten.new_empty, aten.new_zeros)
     if is_new and not card.has_values:
         result = _call_without_values(func, args, kwargs)
-        if not all(map(_keeps_values, _tensors_in(result))):
+        if not all(map(keeps_values, _tensors_in(result))):
             return result
     return _call(func, args, kwargs, CPU, lambda tensor: tensor)
 
@@ -242,7 +269,9 @@ def _is_float(tensor):
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _keeps_values(tensor):
+def keeps_values(tensor):
+    if tensor.dtype == torch.uint8:  # a quantised weight, or a picture
+        return tensor.numel() <= _LARGEST_CODES_WITH_VALUES
     return tensor.numel() <= _LARGEST_WITH_VALUES or not _is_float(tensor)
 
 

@@ -12,6 +12,7 @@ from tests.simgpu.card import Kernel, card
 from tests.simgpu.costs import bytes_of
 from tests.simgpu.dispatch import SimTensor
 
+_RESULTS = ("output", "codes", "scales")
 _LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
 
 
@@ -40,12 +41,13 @@ def _launch(function, args, grid):
     form = [_compiled_as(value, parameters[name]) for name, value in arguments.items()]
     card.triton_forms.add(f"{function.__name__}({', '.join(form)})")
 
+    written = [arguments[name] for name in _RESULTS if name in arguments]
     if function.__name__ == "paged_attention":
-        card.run(_attention(arguments))
+        card.run(_attention(arguments), tensors, written)
     elif function.__name__ == "store_kv":
-        card.run(Kernel("memory", "store_kv", 0, 4 * arguments["count"] * bytes_of(arguments["key"][0])))
+        card.run(Kernel("memory", "store_kv", 0, 4 * arguments["count"] * bytes_of(arguments["key"][0])), tensors)
     else:
-        card.run(Kernel("memory", function.__name__, 0, sum(map(bytes_of, tensors))))
+        card.run(Kernel("memory", function.__name__, 0, sum(map(bytes_of, tensors))), tensors, written)
 
 
 def _compiled_as(value, parameter):

@@ -1,16 +1,18 @@
 """Runners that put an engine's workers on the simulated card, through `diffusion_model_runner_cls`."""
 
 import importlib
+import os
 
 import torch
 
 from calotype.ipc import cuda
 from calotype.loader.components import Loader
+from calotype.memory import host
 from calotype.models.base.family import NativeFamily
 from calotype.runner import DiffusionModelRunner, collective
 from calotype.runner.device import margin_bytes
 from tests.simgpu import runtime
-from tests.simgpu.card import card
+from tests.simgpu.card import GIB, HOST_VARIABLE, card
 from tests.simgpu.dispatch import SimTensor
 
 
@@ -21,8 +23,11 @@ class WithValues(DiffusionModelRunner):
 
     def __init__(self, *arguments):
         runtime.install(values=self.has_values)
+        host_bytes = int(float(os.environ.get(HOST_VARIABLE, 256)) * GIB)
+        host.host_memory = lambda: host.HostMemory(host_bytes - sum(card.pinned.values()), host_bytes)
         super().__init__(*arguments)
         self._pool_bytes_at_last_step = 0
+        self._plan_at_last_step = {}
 
     def load_model(self, checkpoint, announce):
         loaded = super().load_model(checkpoint, announce)
@@ -47,6 +52,7 @@ class WithValues(DiffusionModelRunner):
     def forward(self, states):
         card.mark("step")
         self._pool_bytes_at_last_step = self.pool_bytes()
+        self._plan_at_last_step = self.residency.figures()
         return super().forward(states)
 
     def decode(self, state):
@@ -58,11 +64,12 @@ class WithValues(DiffusionModelRunner):
             card.mark("step" if done < total else "decode")
             on_step(done, total)
 
+        self._plan_at_last_step = self.residency.figures()
         return super().generate(states, inputs, mark_step)
 
     @collective
     def take_report(self):
-        return card.take_report() | {"pool_bytes": self._pool_bytes_at_last_step}
+        return card.take_report() | {"pool_bytes": self._pool_bytes_at_last_step, "plan": self._plan_at_last_step}
 
     @collective
     def pool_bytes(self):
@@ -72,6 +79,10 @@ class WithValues(DiffusionModelRunner):
     @collective
     def allocated_bytes(self):
         return card.allocated
+
+    @collective
+    def pinned_bytes(self):
+        return sum(card.pinned.values())
 
     @collective
     def peak_bytes(self):
@@ -101,7 +112,7 @@ class ShapesOnly(WithValues):
     def load_model(self, checkpoint, announce):
         def load_blank(loader, component, dtype=None):
             loader.announce(f"loading {component}")
-            return blank_model(loader.checkpoint, component, dtype or loader.dtype, loader.device)
+            return loader.stock_loader(component, dtype).blank()
 
         Loader.model = load_blank
         return super().load_model(checkpoint, announce)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import torch
 
-from tests.simgpu.card import SIZE_VARIABLE, card
-from tests.simgpu.dispatch import SimMode, SimTensor, cuda_generators
+from tests.simgpu.card import SIZE_VARIABLE, Kernel, card
+from tests.simgpu.dispatch import SimMode, SimTensor, cuda_generators, keeps_values
+from tests.simgpu.streams import Clock
 
 _DEVICE_COUNT = 8
 _GUARD_SOURCE = """
@@ -20,6 +21,7 @@ _GUARD_SOURCE = """
 C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::FakeGuardImpl<c10::kCUDA>);
 """
 _current = threading.local()
+_DATA = torch.Tensor.data
 
 
 def install(*, values):
@@ -42,6 +44,9 @@ def install(*, values):
     torch.as_tensor = _seen_by_the_mode(torch.as_tensor)
     torch.Generator = Generator
     torch.Tensor.pin_memory = _pin_memory
+    torch.Tensor.is_pinned = lambda tensor: not tensor.is_cuda and card.is_pinned(tensor)
+    torch.Tensor.data = property(_DATA.__get__, _set_data)
+    _run_collectives_on_the_host()
     torch.__future__.set_swap_module_params_on_conversion(True)
     _enter_mode_in_every_thread()
 
@@ -55,25 +60,25 @@ def resume():
 class Event:
     def __init__(self, enable_timing=False):
         self._is_timed = enable_timing
-        self._seconds = None
+        self.clock = Clock()
 
     def record(self, stream=None):
-        self._seconds = card.seconds
+        self.clock = (stream or current_stream()).clock.copy()
 
     def synchronize(self):
-        card.wait("an event")
+        card.wait("an event", self.clock)
 
     def elapsed_time(self, end):
         if not (self._is_timed and end._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True' (simulated)")
-        return 1000 * (end._seconds - self._seconds)
+        return 1000 * (end.clock.seconds - self.clock.seconds)
 
 
 class Stream:
-    """Every kernel has run by the time it is launched, so streams order nothing."""
-
-    def __init__(self, device=None):
+    def __init__(self, device=None, queue=None):
         self.device = torch.device("cuda", torch.cuda.current_device()) if device is None else torch.device(device)
+        self.queue = queue or card.streams.new_queue()
+        self.clock = self.queue.clock
 
     def record_event(self):
         event = Event()
@@ -81,10 +86,44 @@ class Stream:
         return event
 
     def wait_event(self, event):
-        pass
+        self.clock.catch_up(event.clock)
+
+    def wait_stream(self, stream):
+        self.clock.catch_up(stream.clock)
 
     def synchronize(self):
-        card.wait("a stream")
+        card.wait("a stream", self.clock)
+
+
+def current_stream(device=None):
+    return Stream(device, card.streams.current)
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    before = card.streams.current
+    card.streams.switch_to(stream.queue)
+    try:
+        yield
+    finally:
+        card.streams.switch_to(before)
+
+
+def _synchronize(device=None):
+    card.streams.synchronize()
+    card.wait("the device")
+
+
+class Cudart:
+    """Each call returns an error code."""
+
+    def cudaHostRegister(self, address, length, flags):
+        card.pinned[address] = length
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del card.pinned[address]
+        return 0
 
 
 class Generator(torch.Generator):
@@ -121,9 +160,10 @@ def _replace_cuda_functions():
         "device": contextlib.nullcontext,
         "Event": Event,
         "Stream": Stream,
-        "current_stream": Stream,
-        "stream": contextlib.nullcontext,
-        "synchronize": lambda device=None: card.wait("the device"),
+        "current_stream": current_stream,
+        "stream": _on_stream,
+        "synchronize": _synchronize,
+        "cudart": Cudart,
         "mem_get_info": lambda device=None: (card.free_bytes, card.total_bytes),
         "memory_allocated": lambda device=None: card.allocated,
         "memory_reserved": lambda device=None: card.reserved,
@@ -162,9 +202,42 @@ def _seen_by_the_mode(construct):
 
 
 def _pin_memory(tensor):
-    pinned = tensor.clone()
+    pinned = tensor.clone() if card.has_values or keeps_values(tensor) else torch.empty_like(tensor)
     pinned.was_pinned = True
     return pinned
+
+
+def _set_data(tensor, data):
+    """Assigning `.data` cannot change a tensor's class, as a move to or from this GPU has to."""
+    if not isinstance(tensor, SimTensor) and not isinstance(data, SimTensor):
+        _DATA.__set__(tensor, data)
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        replacement = data.detach()
+        if isinstance(tensor, torch.nn.Parameter):
+            replacement = torch.nn.Parameter(replacement, requires_grad=False)
+    torch.utils.swap_tensors(tensor, replacement)
+
+
+def _run_collectives_on_the_host():
+    """Gloo stands in for NCCL."""
+    distributed = torch.distributed
+
+    def on_the_host(collective):
+        def run(*arguments, **options):
+            tensors = [value for value in arguments if isinstance(value, SimTensor)]
+            if tensors:
+                card.run(Kernel("collective", collective.__name__, 0, 0), tensors, tensors[:1])
+            return collective(
+                *(value.held if isinstance(value, SimTensor) else value for value in arguments), **options
+            )
+
+        return run
+
+    for name in ("all_reduce", "all_to_all_single", "broadcast"):
+        setattr(distributed, name, on_the_host(getattr(distributed, name)))
+    new_group = distributed.new_group
+    distributed.new_group = lambda *arguments, backend, **options: new_group(*arguments, backend="gloo", **options)
 
 
 def _enter_mode_in_every_thread():

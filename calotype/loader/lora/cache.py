@@ -28,6 +28,7 @@ class _Held:
     changes: Changes
     warnings: list[str]
     adapts_encoders: bool
+    nbytes: int
     last_updates: dict[float, list[Update]] = field(default_factory=dict)
     """At the scale that it last had. A DoRA's take a pass over all its layers' weights to make."""
 
@@ -75,10 +76,13 @@ class LoRACache:
         self._loaded.clear()
         self._models = {}
 
-    def read(self, file: LoRAFile) -> LoRA:
-        """Its warnings name the file, and have been logged."""
+    def held_bytes(self) -> int:
+        return sum(lora.nbytes for lora in self._loaded.values())
+
+    def read(self, file: LoRAFile, device: torch.device) -> LoRA:
+        """For models that compute on `device`. Its warnings name the file, and have been logged."""
         self._models = self._models or {
-            name: self._adaptable(name, model) for name, model in self._components().items()
+            name: self._adaptable(name, model, device) for name, model in self._components().items()
         }
         try:
             lora = read_lora(file, self._models, self._converter(), is_leader=self._loader.is_leader)
@@ -100,18 +104,20 @@ class LoRACache:
             lora.last_updates = {scale: updates_of(lora.changes, scale, self._loader.shard_group)}
         return lora.last_updates[scale]
 
-    def _adaptable(self, component: str, model: nn.Module) -> Adaptable:
+    def _adaptable(self, component: str, model: nn.Module, device: torch.device) -> Adaptable:
         checkpoint = self._loader.checkpoint
-        return Adaptable(model, table_of(checkpoint.index[component][1] if checkpoint.has(component) else ""))
+        table = table_of(checkpoint.index[component][1] if checkpoint.has(component) else "")
+        return Adaptable(model, table, device)
 
     def _load(self, file: LoRAFile) -> _Held:
         key = (file.fingerprint, file.target)
         if key not in self._loaded:
-            lora = self.read(file)
+            lora = self.read(file, self._loader.device)
             changes = []
             for placed in lora.changes.values():
                 for place, change in placed:
-                    dtype = self._loader.dtype if place.is_quantised else place.held.dtype
-                    changes.append((place, change.to(place.held.device, dtype if place.layer else torch.float32)))
-            self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)))
+                    dtype = self._loader.dtype if place.is_opaque else place.dtype
+                    changes.append((place, change.to(place.device, dtype if place.layer else torch.float32)))
+            size = sum(change.nbytes for _, change in changes)
+            self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)), size)
         return self._loaded[key]

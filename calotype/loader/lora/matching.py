@@ -17,11 +17,11 @@ from calotype.loader.names import NameTable, OwnNames, Section, Sections
 class Adaptable:
     """One component, as this rank holds it."""
 
-    def __init__(self, model: nn.Module, table: NameTable) -> None:
+    def __init__(self, model: nn.Module, table: NameTable, device: torch.device) -> None:
         self.table = table
         self.places: dict[str, list[Place]] = {}
         """By the name of the layer, or that of the tensor if it is not a layer's weight."""
-        for place in places_of(model):
+        for place in places_of(model, device):
             self.places.setdefault(place.name.removesuffix(".weight"), []).append(place)
         self.names = OwnNames(self.places)
 

@@ -35,7 +35,7 @@ def shares_of(change: Change, name: str, model: Adaptable) -> list[tuple[Place, 
     places = model.places[name]
     shares = []
     if change.terms or change.replacement is not None:
-        if places[0].is_quantised and (change.magnitude or places[0].layer is None):
+        if places[0].is_opaque and (change.magnitude or places[0].layer is None):
             raise ValueError(f"its change to {name} needs the values of a weight that a library has quantised")
         of_weight = dataclasses.replace(change, bias=None)
         shares += [(place, of_weight.take(*place.indices())) for place in places]

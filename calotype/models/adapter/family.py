@@ -42,6 +42,7 @@ class DiffusersAdapter(WholeFamily):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self._pipelines = opening.open_pipelines(loader)
+        self._left_out = loader.checkpoint.left_out
         self._report = opening.describe_pipelines(self._pipelines)
         own = self._pipelines[OWN]
         self._own_loader = PipelineLoRAs(own) if needs_own_loader(own) else None
@@ -163,6 +164,12 @@ class DiffusersAdapter(WholeFamily):
             if counter.done > steps_before:
                 raise
             raise InvalidRequestError(f"{signature.pipeline} refuses the request: {error}") from error
+        except (AttributeError, TypeError) as error:
+            if not self._left_out or "NoneType" not in str(error):
+                raise
+            raise InvalidRequestError(
+                f"this engine was started without its {self._left_out[0]}, so the request needs embeddings"
+            ) from error
 
         data = _media(result, signature, output_type)
         if len(data) != len(rows):

@@ -9,6 +9,7 @@ import torch
 
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.weight_files import open_safetensors
+from calotype.layers.quant import PackedLinear
 from calotype.loader.layouts import table_of
 from calotype.loader.lora.keys import group_keys
 from calotype.loader.names import OwnNames, Section, list_names
@@ -50,6 +51,9 @@ class PipelineLoRAs:
     def _load(self, name: str, file: LoRAFile) -> None:
         if file.target is not None:
             raise ValueError("this pipeline's own loader takes no target")
+        models = [model for model in self._pipeline.components.values() if isinstance(model, torch.nn.Module)]
+        if any(isinstance(module, PackedLinear) for model in models for module in model.modules()):
+            raise ValueError("this pipeline's own loader cannot adapt quantised layers")
         path = Path(file.path)
         with open_safetensors(path) as opened:
             layers, unknown = group_keys(opened.keys(), self._pipeline.components)
@@ -59,12 +63,9 @@ class PipelineLoRAs:
 
         adapted = set()
         tables = []
-        for model in self._pipeline.components.values():
-            if isinstance(model, torch.nn.Module):
-                tables.append(table_of(type(model).__name__))
-                adapted |= {
-                    key.removesuffix(f".lora_A.{name}") for key, _ in model.named_modules() if key.endswith(name)
-                }
+        for model in models:
+            tables.append(table_of(type(model).__name__))
+            adapted |= {key.removesuffix(f".lora_A.{name}") for key, _ in model.named_modules() if key.endswith(name)}
         if not adapted:
             raise ValueError("it matches no layer of this model")
         own_names = OwnNames(adapted)

@@ -8,7 +8,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ def open_pipelines(loader: Loader) -> dict[str, Any]:
 def _open(loader: Loader) -> Any:
     checkpoint = loader.checkpoint
     try:
-        parts = _load_parts(dataclasses.replace(loader, generates_text=True))
+        parts = load_models(loader)
+        parts |= _load_processors(loader, parts)
         loader.announce("loading the pipeline")
         others = [checkpoint.entry(name) for name in checkpoint.component_names() if name not in parts]
         with _as_one_folder(checkpoint) as folder:
@@ -69,25 +70,45 @@ def _open(loader: Loader) -> Any:
     for name, part in pipeline.components.items():
         if isinstance(part, transformers.PreTrainedTokenizerBase):
             require_vocabulary(part, checkpoint.locate(name))
-    return pipeline.to(loader.weights_device)
+    if not loader.components_on_host:
+        return pipeline.to(loader.weights_device)
+    for name, part in pipeline.components.items():
+        if isinstance(part, nn.Module) and name not in loader.components_on_host:
+            part.to(loader.weights_device)
+    return pipeline
 
 
-def _load_parts(loader: Loader) -> dict[str, Any]:
-    """The components that diffusers would load less strictly, or not at all."""
+def load_models(loader: Loader) -> dict[str, Any]:
+    """diffusers would leave missing tensors random. An encoder that is left out is None."""
+    loader = dataclasses.replace(loader, generates_text=True)
+    models = dict.fromkeys(loader.checkpoint.left_out)
+    for name in loader.checkpoint.component_names():
+        if name not in models and (stock := _stock_class(loader, name)) and issubclass(stock, nn.Module):
+            models[name] = loader.model(name)
+    return models
+
+
+def _load_processors(loader: Loader, models: Collection[str]) -> dict[str, Any]:
+    """Those that diffusers could not load. It also checks the other components that are no models."""
     checkpoint = loader.checkpoint
-    parts = {}
+    processors = {}
     for name in checkpoint.component_names():
-        library, class_name = checkpoint.index[name]
+        if name in models:
+            continue
         require_sentencepiece(checkpoint.locate(name))
-        if library in ("diffusers", "transformers") and "Extractor" not in class_name:  # diffusers renames those
-            stock = loader.stock_class(name)
-            if issubclass(stock, nn.Module):
-                parts[name] = loader.model(name)  # diffusers would leave missing tensors random
-            elif "video_processor" in inspect.signature(stock.__init__).parameters:
-                parts[name] = _without_video(stock).from_pretrained(checkpoint.locate(name))
-        if checkpoint.single_file(name) and name not in parts:
-            raise InvalidRequestError(f"the {name}, a {class_name}, can be replaced only by a folder")
-    return parts
+        if checkpoint.single_file(name):
+            raise InvalidRequestError(f"the {name}, a {checkpoint.index[name][1]}, can be replaced only by a folder")
+        stock = _stock_class(loader, name)
+        if stock and "video_processor" in inspect.signature(stock.__init__).parameters:
+            processors[name] = _without_video(stock).from_pretrained(checkpoint.locate(name))
+    return processors
+
+
+def _stock_class(loader: Loader, name: str) -> Any:
+    """None for the checkpoint's own code, and for feature extractors, which diffusers renames."""
+    library, class_name = loader.checkpoint.index[name]
+    is_stock = library in ("diffusers", "transformers") and "Extractor" not in class_name
+    return loader.stock_class(name) if is_stock else None
 
 
 @contextlib.contextmanager

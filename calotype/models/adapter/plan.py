@@ -27,7 +27,7 @@ OWN = ""
 
 _NATIVE_OPTIONS = (
     *("attention_backend", "compile", "load_format", "kv_cache_pages", "page_size"),
-    *("gpu_memory_utilization", "encoder_cache_mb", "max_model_len", "fused_chains"),
+    *("encoder_cache_mb", "max_model_len", "fused_chains"),
 )
 _SET_BY_THE_ENGINE = ("prompt", "generator", "seed", "return_dict", "output_type")
 _PIXELS_PER_TOKEN = 16 * 16
@@ -98,7 +98,7 @@ class AdapterPlanner(Planner):
         self._report = msgspec.convert(report, Report)
         self._set_task(OWN)
         self.output_kind = self._call.kind
-        self.warms_up = self._call.can_warm_up
+        self.warms_up = self._call.can_warm_up and not self.checkpoint.left_out
         if self.config.request_batching and not self._call.can_batch:
             raise InvalidRequestError(
                 f"request_batching needs a pipeline that takes lists of prompts and generators, "
@@ -277,6 +277,8 @@ def _check_files(checkpoint: Checkpoint, config: DiffusionConfig) -> None:
     code = [checkpoint.path / f"{named[0]}.py"] if isinstance(named, list) and named else []
     for component, entry in checkpoint.index.items():
         if component.startswith("_") or not checkpoint.has(component) or not all(isinstance(s, str) for s in entry):
+            continue
+        if component in checkpoint.left_out:
             continue
         folder = checkpoint.locate(component)
         if not folder.is_dir():

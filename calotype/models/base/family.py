@@ -24,6 +24,7 @@ from calotype.models.base.autoencoder import private_copy
 from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import MediaKind
 from calotype.request import LoRAFile
+from calotype.segments import Prompt
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,9 @@ class NativeFamily(Family, ABC):
         """One prediction from those of several active branches. This is classifier-free guidance."""
         positive, negative = predictions
         return negative + self.guidance_scale(state) * (positive - negative)
+
+    def encode_ahead(self, state: DiffusionRequestState, upcoming: Sequence[Prompt]) -> None:
+        """Precedes `encode` while the encoders are offloaded. It may put later prompts' encodings in the cache."""
 
     def lora_components(self) -> dict[str, nn.Module]:
         return dict(self.transformers.items())
@@ -270,6 +274,9 @@ class NativeFamily(Family, ABC):
             if 0 < encoding.nbytes <= self._encodings.maxsize:
                 self._encodings[key] = encoding
         return encoding
+
+    def is_worth_encoding_ahead(self, key: Hashable) -> bool:
+        return self._encodings.maxsize > 0 and (key, self.lora_cache.of_encoders) not in self._encodings
 
     def clear_caches(self) -> None:
         self._encodings.clear()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,12 +15,15 @@ from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
 from calotype.loader.solvers import requested_solver, set_flow_timesteps, shift_by_tokens
 from calotype.loader.weights import Weights
+from calotype.memory.convoy import run_in_convoy
 from calotype.models.base.autoencoder import Autoencoder, private_copy
 from calotype.models.base.family import Decoded, NativeFamily
 from calotype.models.base.pictures import InputPictures, paste_back
 from calotype.models.base.repaint import encode_repaint, keep_unmasked, noised_source
 from calotype.models.base.state import DiffusionRequestState
 from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Target, Text, argument_prefix
+
+_MOST_IN_ONE_VISIT = 10
 
 C = TypeVar("C")
 
@@ -141,6 +144,19 @@ class SegmentFamily(NativeFamily):
         if state.latents is None:
             encoded |= self.draw(state, inputs, pictures)
         return encoded
+
+    def encode_ahead(self, state: DiffusionRequestState, upcoming: Sequence[Prompt]) -> None:
+        """If the request has to bring the encoder to the GPU, other prompts share the visit."""
+        needed = []
+        for number, branch in enumerate(state.plan.branches):
+            if branch.plain_prompt and any(isinstance(segment, Text) for segment in _not_in_pages(state, number)):
+                needed.append(branch.plain_prompt)
+        prompts = [prompt for prompt in dict.fromkeys([*needed, *upcoming]) if self.is_worth_encoding_ahead((prompt,))]
+        if len(prompts) > 1 and prompts[0] in needed:
+            run_in_convoy(functools.partial(self._embed_plain, prompt) for prompt in prompts[:_MOST_IN_ONE_VISIT])
+
+    def _embed_plain(self, prompt: Prompt) -> None:
+        self.cached((prompt,), lambda: self.encode_text(prompt, []))
 
     def cached_picture(
         self, state: DiffusionRequestState, picture: Picture, kind: Hashable, encode: Callable[[], Tensor]

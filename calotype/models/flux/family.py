@@ -29,11 +29,12 @@ class Flux(SegmentFamily):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.load_transformer(loader, FluxTransformer, FluxConfig)
-        if loader.is_leader:
+        if loader.wants("text_encoder") and loader.wants("text_encoder_2"):  # a prompt needs both
             self.clip_tokenizer = loader.tokenizer("tokenizer")
             self.t5_tokenizer = loader.tokenizer("tokenizer_2")
             self.text_encoder = loader.model("text_encoder")
             self.text_encoder_2 = loader.model("text_encoder_2")
+        if loader.is_leader:
             self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:

@@ -130,6 +130,12 @@ class _Flux1Planner(SegmentPlanner[A]):
             branches.append(Branch(prompt, (Text(length=prompt.length), *pictures), pooled=pooled))
         return branches
 
+    def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "prompt_embeds": super().embedding_shapes()["prompt_embeds"],
+            "pooled_prompt_embeds": (1, self._model.pooled_projection_dim),
+        }
+
     def _given_embeddings(self, call: Call, branch: int, text: str | None) -> Prompt | None:
         """T5's embedding and CLIP's pooled one come together or not at all."""
         prefix = argument_prefix(branch)

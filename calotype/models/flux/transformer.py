@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import Block, Condition
-from calotype.layers.mlp import gelu
+from calotype.layers.mlp import Expansion
 from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
@@ -30,8 +30,8 @@ class FluxTransformer(Transformer):
             blocks.append(load.double_stream_block(f"transformer_blocks.{index}", gated=False, own_modulation=True))
         for index in range(config.num_single_layers):
             name = f"single_transformer_blocks.{index}"
-            mlp = nn.Sequential(weights.column_linear({f"{name}.proj_mlp": load.inner}, load.width, bias=True), gelu())
-            modulation = load.modulation(f"{name}.norm.linear", 3)
+            mlp = Expansion(weights.column_linear({f"{name}.proj_mlp": load.inner}, load.width, bias=True), gated=False)
+            modulation = load.block_modulation(f"{name}.norm.linear", 3)
             blocks.append(load.parallel_block(name, mlp, f"{name}.proj_out", modulation=modulation))
         self.set_blocks(blocks)
         self.output = load.output_layer(config.out_channels or config.in_channels)

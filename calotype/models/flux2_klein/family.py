@@ -23,11 +23,14 @@ class Klein(SegmentFamily):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        if loader.is_leader:  # first, so that the transformer can reuse the memory of the parts that are dropped
+        if loader.wants(
+            "text_encoder"
+        ):  # first, so that the transformer can reuse the memory of the parts that are dropped
             self.text_encoder = loader.model("text_encoder").model  # without its language-model head
             if len(self.text_encoder.layers) > max(TEXT_LAYERS):
                 del self.text_encoder.layers[max(TEXT_LAYERS) :]
                 self.text_encoder.norm = nn.Identity()  # it belongs to the last layer's state alone
+        if loader.is_leader:
             vae = speed_up_vae(loader.model("vae"), self.device)
             std = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
             self.autoencoder = Autoencoder(vae, (2, 2), stride_of(loader.checkpoint), (vae.bn.running_mean, std))

@@ -1,13 +1,12 @@
 """The FLUX.2 transformer: blocks with separate weights for text and pictures, then blocks that treat them alike."""
 
-from torch import nn
 from torch.nn import functional as F
 
 from calotype.errors import InvalidRequestError
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import JOINT, Block, Condition, ParallelBlock, split_modulation
-from calotype.layers.mlp import SwiGLU
+from calotype.layers.mlp import Expansion
 from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
@@ -60,5 +59,5 @@ def _parallel_block(load: BlockLoader, name: str) -> ParallelBlock:
     fused = f"{name}.attn.to_qkv_mlp_proj"
     widths = [load.width] * 3 + [load.inner] * 2
     qkv = load.weights.column_sections(fused, widths, slice(0, 3), load.width)
-    mlp = nn.Sequential(load.weights.column_sections(fused, widths, slice(3, 5), load.width), SwiGLU())
+    mlp = Expansion(load.weights.column_sections(fused, widths, slice(3, 5), load.width), gated=True)
     return load.parallel_block(name, mlp, f"{name}.attn.to_out", qkv=qkv)

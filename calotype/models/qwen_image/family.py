@@ -20,10 +20,11 @@ class QwenImage(SegmentFamily):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.channels = self.load_transformer(loader, QwenImageTransformer, QwenConfig).in_channels
-        if loader.is_leader:
+        if loader.wants("text_encoder"):
             self.text_encoder = loader.model("text_encoder").model  # without its language-model head
             self.text_encoder.language_model.norm = nn.Identity()  # the transformer reads the state before it
             self.vision_processor = Qwen2VLImageProcessorPil.from_pretrained(loader.checkpoint.locate("processor"))
+        if loader.is_leader:
             self.autoencoder = Autoencoder(still_vae.specialise(loader.model("vae")), self.patch, STRIDE)
 
     def encode_text(self, prompt: Prompt, pictures: list[Image.Image]) -> Tensor:

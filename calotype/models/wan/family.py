@@ -40,9 +40,10 @@ class Wan(SegmentFamily):
         index = loader.checkpoint.settings(WanIndex)
         self.boundary = (index.boundary_ratio or 0) * self.solver.config.num_train_timesteps
         self.frame_rate = 24 if index.expand_timesteps else 16  # the former marks Wan 2.2's 5B model
-        if loader.is_leader:
+        if loader.wants("text_encoder"):
             self.tokenizer = loader.tokenizer("tokenizer")
             self.text_encoder = loader.model("text_encoder")
+        if loader.is_leader:
             stride = loader.checkpoint.settings(VaeConfig, "vae").scale_factor_spatial * self.patch[2]
             self.autoencoder = Autoencoder(loader.model("vae", torch.float32), self.patch, stride)
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from calotype.attention import ops
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import Attention, ForwardBatch
-from calotype.layers.blocks import Block, split_modulation
+from calotype.layers.blocks import Block, Modulation, split_modulation
 from calotype.layers.mlp import gelu
 from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
@@ -39,7 +39,7 @@ class WanBlock(Block):
         self.attention_layers[self.text_layer] = AttentionLayer(
             config.num_attention_heads, self.head_size, text_role(expert)
         )
-        self.cross_norm = load.layer_norm(f"{name}.norm2") if config.cross_attn_norm else nn.Identity()
+        self.cross_norm = load.layer_norm(f"{name}.norm2") if config.cross_attn_norm else None
         self.cross_query = load.fused(f"{name}.attn2.to_{{}}", "q")
         self.cross_query_norm = load.all_heads_norm(f"{name}.attn2.norm_{{}}", "q")
         self.text_kv = load.fused(f"{name}.attn2.to_{{}}", "kv")
@@ -49,18 +49,23 @@ class WanBlock(Block):
     def forward(self, hidden: Tensor, condition: WanCondition, batch: ForwardBatch) -> Tensor:
         for_attention, for_mlp = split_modulation((self.table.value + condition.blocks).flatten(1), 2)
         slots = batch.layout.slots
-        hidden = for_attention.add(hidden, self._attend(for_attention.normalise(hidden, slots, self.eps), batch), slots)
-        (query,) = self.cross_query_norm(self.cross_query(self.cross_norm(hidden)))
-        hidden = hidden + self.cross_out(batch.attention(self.text_layer, self._heads(query)).flatten(1))
+        hidden = for_attention.add(hidden, self._attend(hidden, for_attention, batch), slots)
+        hidden = hidden + self._attend_to_text(hidden, batch)
         if self.is_last:
             hidden = batch.targets(hidden)
             slots = batch.layout.target_slots
-        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, self.eps)), slots)
+        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, self.eps, self.mlp.takes_fp8)), slots)
 
-    def _attend(self, normed: Tensor, batch: ForwardBatch) -> Tensor:
+    def _attend(self, hidden: Tensor, modulation: Modulation, batch: ForwardBatch) -> Tensor:
+        normed = modulation.normalise(hidden, batch.layout.slots, self.eps, self.qkv.takes_fp8)
         query, key, value = self.qkv(normed).chunk(3, dim=1)
         query, key = (ops.norm_rope(self._heads(x), None, batch.layout.rope, 0.0) for x in self.qk_norm(query, key))
         return self.attention_out(batch.attention(self.name, query, key, self._heads(value)).flatten(1))
+
+    def _attend_to_text(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        normed = hidden if self.cross_norm is None else self.cross_norm(hidden, self.cross_query.takes_fp8)
+        (query,) = self.cross_query_norm(self.cross_query(normed))
+        return self.cross_out(batch.attention(self.text_layer, self._heads(query)).flatten(1))
 
     def write_text(self, text: Tensor, attention: Attention) -> None:
         key, value = self.text_kv(text).chunk(2, dim=1)
