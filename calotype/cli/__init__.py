@@ -15,7 +15,7 @@ from calotype.logs import one_line
 COMMANDS = {
     "generate": "make pictures, video or audio from prompts",
     "serve": "keep an engine running for other programs, optionally over HTTP",
-    "doctor": "report versions, devices, the attention backend and CUDA IPC",
+    "doctor": "check this machine or, given a model, show how it would fit a GPU without downloading it",
     "bench": "time fixed workloads beside diffusers",
 }
 

@@ -1,4 +1,4 @@
-"""`calotype doctor`: what this machine offers, found by trying it."""
+"""`calotype doctor`: what this machine offers, found by trying it, or how a model would fit a GPU."""
 
 import argparse
 import os
@@ -8,16 +8,30 @@ from collections.abc import Callable
 from importlib import metadata
 
 from calotype import __version__
-from calotype.errors import describe
+from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_number
+from calotype.config import DiffusionConfig
+from calotype.errors import InvalidRequestError, describe
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "numpy", "pyzmq", "msgspec")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.add_argument("--gpu-gb", type=positive_number, metavar="N", help="plan for a GPU of this advertised size")
+    add_engine_options(parser, needs_model=False)
 
 
 def run(parsed: argparse.Namespace) -> int:
+    options = engine_options(parsed)
+    if parsed.model is not None:
+        from calotype.cli import fit
+
+        return fit.report(DiffusionConfig.from_options(parsed.model, **options), parsed.gpu_gb)
+    if options or parsed.gpu_gb:
+        raise InvalidRequestError(f"{flag_of(next(iter(options), 'gpu_gb'))} needs a model to plan for")
+    return _check_machine()
+
+
+def _check_machine() -> int:
     checks: dict[str, Callable[[], str]] = {
         "calotype": lambda: __version__,
         "python": lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}",

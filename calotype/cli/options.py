@@ -18,9 +18,9 @@ _REPEATED = ("components", "merged_lora")
 LORA_FORM = "PATH[:SCALE][:TARGET]"
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
+def add_engine_options(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> None:
     """`model`, and a flag for each field of `DiffusionConfig`."""
-    parser.add_argument("model", help="a hub id, a checkpoint's folder, or 'demo'")
+    parser.add_argument("model", nargs=None if needs_model else "?", help="a hub id, a checkpoint's folder, or 'demo'")
     group = parser.add_argument_group("engine options", "The options of calotype.Client; docs/api.md explains them.")
     for field in dataclasses.fields(DiffusionConfig)[1:]:
         if field.name in _REPEATED:

@@ -35,10 +35,14 @@ def own_request(
         inputs[picture] = export(Image.new(capabilities.color_format, (side, side), "white"))
     if capabilities.support_audio_input and "audio" in names:
         inputs["audio"] = export(np.zeros(2 * 16_000, np.float32))
+    return DiffusionRequest(request_id, prompt, own_sampling(planner, arguments), inputs)
+
+
+def own_sampling(planner: Planner, arguments: dict[str, Any]) -> DiffusionSamplingParams:
     defaults = {"seed": 0}
-    if "num_inference_steps" in names:
+    if "num_inference_steps" in planner.argument_names():
         defaults["num_inference_steps"] = 2
-    return DiffusionRequest(request_id, prompt, DiffusionSamplingParams.from_arguments(defaults | arguments), inputs)
+    return DiffusionSamplingParams.from_arguments(defaults | arguments)
 
 
 def pages_needed(request: DiffusionRequest, page_size: int) -> int:

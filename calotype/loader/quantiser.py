@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from calotype.config import DiffusionConfig
 from calotype.layers.linear import LinearPart, ShardGroup
 from calotype.layers.packing import FP8, INT8, Format
 from calotype.layers.quant import FP8Linear, PackedLinear
@@ -33,6 +34,11 @@ class Quantiser:
     method: str | None = None
     has_fp8_products: bool = False
     keeps_files: bool = True
+
+    @classmethod
+    def of(cls, config: DiffusionConfig, has_fp8_products: bool) -> "Quantiser":
+        """A LoRA cannot be merged into a file's own codes without a loss that nobody asked for."""
+        return cls(config.quantization, has_fp8_products, keeps_files=not config.merged_lora)
 
     def empty_layer(
         self,

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 GIB = 2**30
+HOST_MARGIN = GIB
+"""Of host memory, what offload leaves for results and everything else."""
 IN_TRANSIT = 2
 """Of the blocks that are streamed, the GPU holds the one that runs and the next."""
 

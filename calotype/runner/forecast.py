@@ -32,7 +32,7 @@ _PIXEL_VALUES = 768  # what the decoder of Stable Diffusion and FLUX holds for e
 _TRACED_SIDE = 8
 _TRACED_FRAMES = 3  # from the third on, a video decoder's caches are full
 # A stock pipeline's work is not known beforehand, so it gets an allowance.
-_PICTURE_ALLOWANCE = 4 * GIB
+_PICTURE_ALLOWANCE = 3 * GIB
 _VIDEO_ALLOWANCE = 8 * GIB
 _MOST_ALLOWED_SHARE = 0.4
 

@@ -11,11 +11,12 @@ from calotype.attention.selection import fastest_backend
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.inputs.own_requests import own_sampling
 from calotype.inputs.planner import Planner
 from calotype.ipc import tensors
 from calotype.layers.attention import AttentionLayer
 from calotype.loader.quantiser import Quantiser
-from calotype.request import DiffusionRequest, DiffusionSamplingParams
+from calotype.request import DiffusionRequest
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start
 
@@ -63,12 +64,12 @@ def choose_quantiser(config: DiffusionConfig, device: torch.device, dtype: torch
             fp8_checks.use_checked_chains(device, dtype)
         else:
             fp8_ops.use_triton(config.attention_backend not in ("auto", "torch"))
-    return Quantiser(config.quantization, has_fp8_products, keeps_files=not config.merged_lora)
+    return Quantiser.of(config, has_fp8_products)
 
 
 def _usual_rows(planner: Planner) -> tuple[tuple[int, int], ...]:
     """The (stored, fresh) tokens of a request of the default size and, if references are stored, of an edit."""
-    sampling = DiffusionSamplingParams.from_arguments(planner.heavy_arguments())
+    sampling = own_sampling(planner, planner.heavy_arguments())
     try:
         planned = planner.without_limits().plan(DiffusionRequest("usual", "warm-up", sampling), tensors.read_array)
     except InvalidRequestError:  # the family needs more than a prompt

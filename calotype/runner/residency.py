@@ -1,6 +1,7 @@
 """Where one rank's weights are: the first plan, and its changes as larger requests come and go."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,7 +12,7 @@ from calotype.loader.components import Loader
 from calotype.logs import get_logger
 from calotype.memory import host
 from calotype.memory.offload import Offloader, Uploader
-from calotype.memory.plan import GIB, MemoryPlan, placements, plan_memory
+from calotype.memory.plan import HOST_MARGIN, MemoryPlan, placements, plan_memory
 from calotype.memory.wording import gib, host_shortage, summary
 from calotype.memory.work import Workload
 from calotype.models.base.family import Family, NativeFamily
@@ -21,8 +22,6 @@ from calotype.runner.forecast import Forecast, NativeForecast, make_forecast, mo
 from calotype.runner.parallel import Group
 
 logger = get_logger(__name__)
-
-_HOST_MARGIN = GIB
 
 
 class Residency:
@@ -107,8 +106,8 @@ class PlannedResidency(Residency):
     def _check_host(self, needed: int, loader: Loader) -> None:
         """Other replicas may have taken their shares already, so the sum is compared only with all there is."""
         memory = host.host_memory()
-        shortage = host_shortage(needed + _HOST_MARGIN, memory.available)
-        shortage = shortage or host_shortage(needed * self._config.data_parallel_size + _HOST_MARGIN, memory.total)
+        shortage = host_shortage(needed + HOST_MARGIN, memory.available)
+        shortage = shortage or host_shortage(needed * self._config.data_parallel_size + HOST_MARGIN, memory.total)
         if not needed or not shortage:
             return
         first = self._first
@@ -183,11 +182,14 @@ class PlannedResidency(Residency):
             return
         plan = self._plan_for(list(self._workloads.values()), "auto")
         if plan.placement.on_gpu >= self._first.placement.on_gpu:
-            plan = self._first
+            plan = dataclasses.replace(plan, placement=self._first.placement)
+        self._host_shortage = ""
         if plan.placement == self.plan.placement:
+            self.plan = plan
             return
         more = plan.placement.on_host - self._offloader.bytes_on_host()
-        self._host_shortage = host_shortage(more + _HOST_MARGIN, host.host_memory().available) if more > 0 else ""
+        if more > 0:
+            self._host_shortage = host_shortage(more + HOST_MARGIN, host.host_memory().available)
         if not self._host_shortage:
             logger.info("%s", summary(plan, self._forecast.footprint))
             self._offloader.apply(plan.placement)
@@ -202,7 +204,8 @@ class PlannedResidency(Residency):
         if self._first.placement.offload == "none":  # a pool that has room to give up does so before weights move
             pages = min(pages, max(workload.pages for workload in workloads))
         work = forecast.work.bytes_for(workloads) + self._family.lora_cache.held_bytes()
-        return plan_memory(forecast.footprint, offload, self._first.budget, pages * forecast.page_bytes, work)
+        plan = plan_memory(forecast.footprint, offload, self._first.budget, pages * forecast.page_bytes, work)
+        return dataclasses.replace(plan, pool=self._pool_pages * forecast.page_bytes)
 
     def set_aside(self) -> AbstractContextManager[None]:
         return self._offloader.set_aside()
@@ -227,7 +230,7 @@ class PlannedResidency(Residency):
             workload = self._workloads.get(request_id)
             if workload and self._config.offload != "auto":
                 plan = self._plan_for([workload], "auto")
-                if plan.fits and plan.placement.on_gpu < on_gpu:
+                if plan.placement.on_gpu < on_gpu and plan.placement.on_gpu + plan.work <= plan.budget:
                     return f"{figures}; with offload='auto' the engine makes room for this request"
             return figures
         (streamed,) = placements(self._forecast.footprint, "blocks")

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 import calotype
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import Linear, weight_slices
-from calotype.loader.weights import RandomWeights, Weights
+from calotype.loader.stand_ins import RandomWeights
+from calotype.loader.weights import Weights
 from calotype.models.anyflow.plan import AnyFlowConfig
 from calotype.models.anyflow.transformer import AnyFlowTransformer
 from calotype.models.flux.plan import FluxConfig

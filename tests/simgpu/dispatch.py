@@ -136,6 +136,8 @@ def dispatch(func, args, kwargs):
     if kernel:
         reads = [tensor for tensor in on_gpu if tensor is not changed]
         card.run(kernel, reads, _tensors_in(changed))
+        if kernel.kind == "upload" and not _is_non_blocking(args, kwargs):
+            card.streams.host.catch_up(card.streams.current.clock)
     return changed
 
 
@@ -151,13 +153,16 @@ def _note_copy(operator, args, kwargs, device):
     source = args[0] if operator is aten._to_copy else args[1]
     if {source.device.type, device.type} != {"cpu", "cuda"} or not source.numel():
         return
-    non_blocking = kwargs.get("non_blocking") or any(args[2:])
     if source.is_cuda:
         card.wait("a copy to the host")
-    elif not non_blocking:
+    elif not _is_non_blocking(args, kwargs):
         card.wait("a blocking copy to the device")
     elif not card.is_pinned(source):  # CUDA does not promise to return early
         card.wait("a copy from pageable memory")
+
+
+def _is_non_blocking(args, kwargs):
+    return kwargs.get("non_blocking") or any(args[2:])
 
 
 def _check_devices(func, args, kwargs, inputs, device):
