@@ -1,7 +1,7 @@
 """Everything that needs a real GPU, within ten minutes: the GPU tests, then the benchmarks, most telling first.
 
 Each part runs in a process of its own and leaves a log, and summary.json is rewritten after each. The exit status
-is 1 if a part fails, or if one of the first three misses its target or runs out of time.
+is 1 if a part fails, or if one of the first five misses its target or runs out of time.
 Without a GPU every part is rehearsed on the CPU at a small size, which checks this script and measures nothing.
 """
 
@@ -20,13 +20,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import attention
+from benchmarks import attention, offload
 from calotype.bench import harness, report
 from calotype.bench.workloads import Overrides
 from calotype.cli.options import positive_number
 
 _ROOT = Path(__file__).parent.parent
 _LEAST_GAIN = 1.5
+_LEAST_FP8_GAIN = 2.2
+_MOST_OFFLOAD_COST = 1.15
 _LEAST_SHARE_WITHOUT_PREFIX = 0.97
 _LEAST_SHARE_WITH_PREFIX = 0.90
 _SHORTEST_JUDGED_ROW = 4096  # below this, a launch costs the host more than the device
@@ -42,7 +44,7 @@ class Outcome(NamedTuple):
 def gpu_tests() -> Outcome:
     import pytest
 
-    files = ["tests/gpu/test_engine.py", "tests/gpu/test_attention.py", "tests/gpu/test_handles.py"]
+    files = [f"tests/gpu/test_{name}.py" for name in ("engine", "memory", "attention", "handles")]
     status = int(pytest.main(["-v", "-m", "not full", "-p", "no:cacheprovider", *files]))
     if status:
         sys.exit(status)
@@ -54,10 +56,32 @@ def qwen_request() -> Outcome:
     return Outcome(result, request_misses(result))
 
 
-def request_misses(result: dict[str, Any]) -> list[str]:
+def fp8_request() -> Outcome:
+    result = _one_request(
+        "qwen-image-2.1", "diffusers", Overrides(sizes=[1024], steps=40, repeats=2), quantization="fp8"
+    )
+    return Outcome(result, request_misses(result, _LEAST_FP8_GAIN))
+
+
+def offloaded_step() -> Outcome:
+    rows = offload.compare()
+    print(*rows, sep="\n")
+    return Outcome(rows, offload_misses(rows))
+
+
+def offload_misses(rows: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"with {row['streamed blocks']} blocks streamed, a step takes {row['of the slower']:.2f}x the slower of its "
+        f"copies and its arithmetic, above {_MOST_OFFLOAD_COST}x"
+        for row in rows
+        if row["of the slower"] > _MOST_OFFLOAD_COST
+    ]
+
+
+def request_misses(result: dict[str, Any], least: float = _LEAST_GAIN) -> list[str]:
     (workload,) = result["workloads"].values()
     gain = workload["contenders"]["diffusers"]["mean_s"] / workload["contenders"]["calotype"]["mean_s"]
-    return [] if gain >= _LEAST_GAIN else [f"the request is {gain:.2f}x as fast as diffusers, below {_LEAST_GAIN}x"]
+    return [] if gain >= least else [f"the request is {gain:.2f}x as fast as diffusers, below {least}x"]
 
 
 def attention_rates() -> Outcome:
@@ -94,13 +118,13 @@ def compiled_peer() -> Outcome:
     return Outcome(_one_request("qwen-image-2.1", "compiled", overrides), [])
 
 
-def _one_request(family: str, peer: str, overrides: Overrides) -> dict[str, Any]:
+def _one_request(family: str, peer: str, overrides: Overrides, **options: Any) -> dict[str, Any]:
     model = f"random:{family}"
     if not torch.cuda.is_available():
         model = f"bench:{family}"
         overrides = Overrides(sizes=[64], frames=overrides.frames and 5, steps=2, repeats=1)
     workload = "video" if overrides.frames else "single"
-    result = harness.benchmark(model, {}, [workload], [peer], overrides, print, one_at_a_time=True)
+    result = harness.benchmark(model, options, [workload], [peer], overrides, print, one_at_a_time=True)
     print(report.as_text(result))
     return result
 
@@ -117,6 +141,8 @@ PARTS = {
     "tests": Part(gpu_tests, 0.5, required=True),
     "qwen": Part(qwen_request, 0.38, required=True),
     "attention": Part(attention_rates, 0.12, required=True),
+    "fp8": Part(fp8_request, 0.3, required=True),
+    "offload": Part(offloaded_step, 0.25, required=True),
     "wan": Part(wan_request, 0.3, required=False),
     "tiles": Part(tile_sweep, 0.2, required=False),
     "compiled": Part(compiled_peer, 0.4, required=False),

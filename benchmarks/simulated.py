@@ -44,6 +44,7 @@ _FIGURES = (
     "streamed_blocks",
     "host_gib",
     "uploaded_gb_per_step",
+    "step_over_slower_part",
     "kernels_per_step",
     "launches_per_step",
     "host_waits_per_step",

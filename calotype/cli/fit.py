@@ -58,7 +58,12 @@ def _download_line(outlines: list[Outline]) -> Line:
         return "download", "nothing"
     missing = sum(outline.missing_bytes for outline in outlines)
     total = sum(outline.total_bytes for outline in outlines)
-    return "download", f"{missing / 1e9:.2f} GB still to come, of {total / 1e9:.2f} GB"
+    return "download", f"{_decimal(missing)} still to come, of {_decimal(total)}"
+
+
+def _decimal(size: int) -> str:
+    """As the hub gives sizes."""
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 class _Fit:

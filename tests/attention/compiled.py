@@ -14,12 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from calotype.attention import FullAttentionSpans, ops, select_backend
+from calotype.attention import FullAttentionSpans, fp8_ops, ops, select_backend
 from calotype.attention.cudnn_backend import CudnnBackend
 from calotype.attention.tiles import tiles_for
 from calotype.attention.triton_backend import TritonBackend
 from calotype.errors import InvalidRequestError
-from tests.attention.ops_reference import random_arguments
+from tests.attention.ops_reference import fp8_arguments, random_arguments
 from tests.attention.support import allocation, ready_backend, row, sequence, three_layers
 
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block can ask for
@@ -135,6 +135,19 @@ def chains():
     assert len({kernel.hash for kernel in kernels}) == 2, "a batch of mixed timesteps compiled new kernels"
 
 
+def fp8_chains(architecture):
+    """At the width of Qwen-Image and klein 9B."""
+    fp8_ops.use_triton(True)
+    calls = fp8_arguments(0, torch.bfloat16, width=4096)
+    with compiling_for(architecture) as kernels:
+        for chain, arguments in calls:
+            chain(*arguments)
+    assert len(kernels) == len(calls)
+    for kernel in kernels:
+        assert "cvt.rn.satfinite.e4m3x2" in kernel.asm["ptx"]
+        assert inspect(kernel).spilled_bytes == 0
+
+
 def refusals():
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):
         select_backend("triton", "cpu", torch.float32, 64)
@@ -160,6 +173,7 @@ def sample():
     assert "tf32" not in launch_attention(90, "float32", 64)[-1].asm["ptx"]
     other_forms(90)
     chains()
+    fp8_chains(90)
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ import warnings
 
 import torch
 
-from calotype.attention import ops, select_backend, tuning
+from calotype.attention import fp8_checks, fp8_ops, ops, select_backend, tuning
 from calotype.attention.cudnn_backend import CudnnBackend
 from calotype.attention.samples import AttentionShape
 from calotype.attention.tiles import Tiles
 from calotype.attention.triton_backend import TritonBackend
 from calotype.kv import SEQUENCE_ROLE, KVCacheConfig, KVCacheGroup, SequenceAllocation
-from tests.attention.ops_reference import check_ops
+from tests.attention.ops_reference import check_ops, fp8_arguments
 from tests.attention.reference import TOLERANCE, check_isolation, check_scenario, exact_attention
 from tests.attention.support import allocation, layer, new_backend, row
 
@@ -48,6 +48,27 @@ def chains(first_seed, last_seed):
     ops.use_triton(True)
     for seed in range(first_seed, last_seed):
         check_ops(seed, getattr(torch, DTYPES[seed % 3]))
+    ops.use_triton(False)
+    _fp8_chains(first_seed, last_seed)
+
+
+def _fp8_chains(first_seed, last_seed):
+    """Where the torch forms work in float32 too, only a tie may fall the other way."""
+    for seed in range(first_seed, last_seed):
+        for chain, arguments in fp8_arguments(seed, getattr(torch, DTYPES[seed % 3])):
+            fp8_ops.use_triton(True)
+            fused = chain(*arguments)
+            fp8_ops.use_triton(False)
+            wide = [
+                value.float() if torch.is_tensor(value) and value.is_floating_point() else value for value in arguments
+            ]
+            plain = chain(*wide)
+            torch.testing.assert_close(fused.scales, plain.scales, rtol=1e-5, atol=0)
+            steps = (fused.codes.view(torch.uint8).int() - plain.codes.view(torch.uint8).int()).abs()
+            steps[(fused.codes.float() == 0) & (plain.codes.float() == 0)] = 0
+            assert steps.max() <= 1 and steps.float().mean() < 1e-3
+            assert fused.codes.float().abs().amax(1).unique().tolist() in ([448], [0, 448])
+    assert fp8_checks.use_checked_chains(CPU, torch.bfloat16)
 
 
 def edge_cases():

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from calotype.attention import ops
+from calotype.attention import fp8_ops, ops
 
 # Relative to 1 + |expected|: a few roundings in each dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -82,3 +82,24 @@ def check_ops(seed, dtype, device="cpu", wrap=lambda function: function):
         assert actual.dtype == dtype, name
         torch.testing.assert_close(widened(actual), EXACT[name](*before), rtol=tolerance, atol=tolerance)
         torch.testing.assert_close([widened(argument) for argument in arguments], before, rtol=0, atol=0)
+
+
+def fp8_arguments(seed, dtype, width=None):
+    """A call of each form of the FP8 chains, on strided views with a token of zeros and one with an outlier."""
+    generator = torch.Generator().manual_seed(seed)
+    tokens = (37, 2, 130)[seed % 3]
+    width = width or (64, 80, 1040, 16)[seed % 4]
+    noise = torch.randn(tokens, 8 * width, generator=generator).to(dtype)
+    noise[0] = 0
+    noise[1, ::width] = 300
+    x, scale, shift = noise[:, :width], noise[:2, width : 2 * width].flip(0), noise[-2:, 2 * width : 3 * width]
+    wide = noise[:, 2 * width :]
+    return [
+        (fp8_ops.norm_modulate, (x, scale, shift, torch.arange(tokens) % 2, 1e-6)),
+        (fp8_ops.norm_modulate, (x, scale[:1], None, None, 1e-6)),
+        (fp8_ops.activate, (x,)),
+        (fp8_ops.activate, (wide, "swiglu")),
+        (fp8_ops.activate, (wide, "swiglu", x)),
+        (fp8_ops.activate, (wide[:, : 4 * width], "gelu")),
+        (fp8_ops.activate, (wide[:, : 4 * width], "gelu", x)),
+    ]

@@ -37,6 +37,7 @@ def test_interpreted(check):
     [
         "sample",
         *(full(f"common_case {sm}") for sm in (80, 100)),
+        *(full(f"fp8_chains {sm}") for sm in (89, 100, 120)),
         *(full(f"every_tile {sm}") for sm in (80, 86, 89, 90, 100, 120)),
     ],
 )

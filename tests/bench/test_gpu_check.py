@@ -11,7 +11,7 @@ import pytest
 from benchmarks import gpu_check
 
 NOT_IN_THE_BASE_INSTALL = (
-    *("fastapi", "hypothesis", "matplotlib", "openai", "peft", "prometheus_client"),
+    *("fastapi", "gguf", "hypothesis", "matplotlib", "openai", "peft", "prometheus_client"),
     *("pytest_timeout", "schemathesis", "uvicorn", "xdist"),
 )
 
@@ -52,6 +52,11 @@ def test_missed_targets_are_named():
 
     assert gpu_check.request_misses(request(4)) == []
     assert gpu_check.request_misses(request(5)) == ["the request is 1.20x as fast as diffusers, below 1.5x"]
+    assert gpu_check.request_misses(request(3), 2.2) == ["the request is 2.00x as fast as diffusers, below 2.2x"]
+    steps = [{"streamed blocks": 8, "of the slower": ratio} for ratio in (1.1, 1.2)]
+    assert [miss.partition("x the")[0] for miss in gpu_check.offload_misses(steps)] == [
+        "with 8 blocks streamed, a step takes 1.20"
+    ]
     rows = [{"queries": 4096, "prefix": prefix, "share of SDPA": 0.95} for prefix in (0, 4096)]
     assert gpu_check.attention_misses(rows) == [
         "4096 queries with a prefix of 0 reach 95.0% of the best SDPA backend, below 97%"

@@ -1,16 +1,11 @@
 """Folders as they are published: variants, tokenizers in older forms, modular indexes, and what is downloaded."""
 
-import hashlib
-import http.server
 import importlib.util
 import io
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
-import urllib.parse
 from pathlib import Path
 
 import pytest
@@ -25,6 +20,7 @@ from calotype.models.registry import choose_planner
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
 from tests.support import assert_close, checkpoint, load_stock, media, oracle, with_defaults
 from tests.support.checkpoints import example_call, update_json
+from tests.support.hub import files_of, serving
 
 KLEIN = "flux2-klein"
 PLAIN = "diffusion_pytorch_model.safetensors"
@@ -149,41 +145,10 @@ def test_a_distilled_model_warns_only_of_its_pipelines_default_steps(copy, tmp_p
     assert "the default of 28" in warnings(checkpoint("flux1-schnell"))[0]
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves `server.repositories`, which has each one's files by their names."""
-
-    def do_GET(self):
-        path = urllib.parse.unquote(self.path.partition("?")[0])
-        owner, repository, *rest = path.removeprefix("/api/models").split("/")[1:]
-        files = self.server.repositories[f"{owner}/{repository}"]
-        if not path.startswith("/api/"):
-            body = files["/".join(rest[2:])]
-        elif rest[:1] == ["tree"]:
-            listing = [{"type": "file", "path": name, "size": len(own), "oid": "0"} for name, own in files.items()]
-            body = json.dumps(listing).encode()
-        else:
-            body = json.dumps(
-                {"id": repository, "sha": "a" * 40, "siblings": [{"rfilename": n} for n in files]}
-            ).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def on_hub(tmp_path):
     """Runs code against a hub on loopback, and gives the weights that its cache then has."""
-    model = checkpoint(KLEIN)
-    klein = {path.relative_to(model).as_posix(): path.read_bytes() for path in model.rglob("*") if path.is_file()}
+    klein = files_of(checkpoint(KLEIN))
     weights = klein.pop(f"transformer/{PLAIN}")
     klein |= {
         f"transformer/{PLAIN}.index.json": json.dumps(
@@ -200,10 +165,8 @@ def on_hub(tmp_path):
     peft = {"adapter_model.safetensors": weights, "adapter_config.json": b"{}", "early/a.safetensors": b""}
 
     def run(code, offline="0"):
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": offline}
-        settings |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
         code = f"from calotype.inputs import lora_files; from calotype.inputs.checkpoint import Checkpoint; {code}"
-        subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
+        subprocess.run([sys.executable, "-c", code], env=environment | {"HF_HUB_OFFLINE": offline}, check=True)
         cached = (path for path in tmp_path.glob("*/snapshots/*/**/*") if path.suffix in (".safetensors", ".bin"))
         return {
             Path(
@@ -212,11 +175,8 @@ def on_hub(tmp_path):
             for path in cached
         }
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.repositories = {"some/klein": klein, "some/vae": vae, "some/peft": peft}
-        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+    with serving({"some/klein": klein, "some/vae": vae, "some/peft": peft}, tmp_path) as (_, environment):
         yield run
-        hub.shutdown()
 
 
 ENCODER = "klein/text_encoder/model.bf16.safetensors"

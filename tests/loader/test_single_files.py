@@ -17,7 +17,8 @@ from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import weight_slices
 from calotype.loader.components import Loader
 from calotype.loader.stored import StoredTensors
-from tests.loader.test_weights import CPU, build, open_weights
+from calotype.memory.movable import bytes_of
+from tests.loader.test_weights import CPU, build, open_weights, widened_state
 from tests.support import QWEN, checkpoint
 from tests.support.files import (
     as_bytes,
@@ -72,8 +73,9 @@ def test_each_rank_reads_its_slices_to_their_exact_values(family, kind, prefix, 
             weights = open_weights(folder, rank, 2)
             transformer = build(family, weights, folder)
         weights.finish()
-        torch.testing.assert_close(transformer.state_dict(), wanted.state_dict(), rtol=0, atol=1e-6)
-        held = sum(piece.held.numel() for piece in weight_slices(transformer) if piece.name.endswith(".weight"))
+        torch.testing.assert_close(widened_state(transformer), wanted.state_dict(), rtol=0, atol=1e-6)
+        held = sum(piece.held.numel() for piece in weight_slices(wanted) if piece.name.endswith(".weight"))
+        assert bytes_of(transformer.blocks) < 0.6 * bytes_of(wanted.blocks)
         assert sum(read) <= (1.2 * held if "int8" in kind else held)  # a rotation is read in whole groups
 
 
@@ -153,7 +155,7 @@ def test_a_stock_model_from_a_quantised_file(family, component, rename, tmp_path
     stored, _ = quantised(rename(stock), "BFL FP8", r"v_proj|attn\.v\." if component != "vae" else "nothing")
     model = loader_of(replaced(family, component, saved(stored, tmp_path / "a.safetensors"))).model(component)
     values.pop("lm_head.weight", None)
-    torch.testing.assert_close({name: model.state_dict()[name] for name in values}, values, rtol=0, atol=0)
+    torch.testing.assert_close({name: widened_state(model)[name] for name in values}, values, rtol=0, atol=0)
 
 
 def test_a_model_without_a_table_goes_through_diffusers_converter(tmp_path, caplog):
@@ -222,7 +224,7 @@ def test_a_file_that_cannot_be_used_is_named(component, tmp_path):
         "short.safetensors": "is damaged",
         "empty.safetensors": "is damaged",
         "a.ckpt": "holds pickled weights",
-        "a.gguf": "is a GGUF file",
+        "a.gguf": "is damaged or no GGUF file",
         "absent.safetensors": "does not exist",
     }.items():
         with pytest.raises(calotype.InvalidRequestError, match=f"{tmp_path / name}.* {message}"):

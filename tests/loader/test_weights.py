@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 import calotype
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.layers.linear import Linear, weight_slices
-from calotype.loader.stand_ins import RandomWeights
+from calotype.layers.linear import weight_slices
+from calotype.layers.quant import PackedLinear
+from calotype.loader.stand_ins import BlankWeights
 from calotype.loader.weights import Weights
 from calotype.models.anyflow.plan import AnyFlowConfig
 from calotype.models.anyflow.transformer import AnyFlowTransformer
@@ -48,6 +49,16 @@ def build(family, weights, folder):
     return transformer_class(weights, folder.settings(config_class, "transformer"))
 
 
+def widened_state(model):
+    """The model's state, as it would be if no layer were packed."""
+    state = model.state_dict()
+    for path, layer in model.named_modules():
+        if isinstance(layer, PackedLinear):
+            del state[f"{path}.codes"], state[f"{path}.scales"]
+            state[f"{path}.weight"] = layer.widen(CPU)
+    return state
+
+
 def stock_class(folder):
     return getattr(diffusers, folder.index["transformer"][1])
 
@@ -79,38 +90,12 @@ def test_a_built_transformer_takes_the_weights_of_a_replaced_component(family, t
     torch.testing.assert_close(transformer.state_dict(), wanted, rtol=0, atol=0)
 
 
-def test_every_linear_layer_can_be_made_a_quantised_one():
-    class Int8Linear(Linear):
-        def multiply(self, x):
-            return torch.nn.functional.linear(x, self.weight * self.step, self.bias)
-
-    class Int8Weights(Weights):
-        def load_linear(self, *arguments):
-            exact = super().load_linear(*arguments)
-            step = exact.weight.abs().max() / 127
-            layer = Int8Linear((exact.weight / step).round().to(torch.int8), exact.bias, exact.parts)
-            layer.step = step
-            return layer
-
-    folder = Checkpoint(checkpoint("flux2-klein"))
-    exact = build("flux2-klein", open_weights(folder), folder)
-    small = build("flux2-klein", open_weights(folder, kind=Int8Weights), folder)
-    assert {layer.weight.dtype for layer in small.modules() if isinstance(layer, Linear)} == {torch.int8}
-    tokens = torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
-    error = small.blocks[-1].mlp(tokens) - exact.blocks[-1].mlp(tokens)
-    assert 0 < error.norm() < 0.05 * exact.blocks[-1].mlp(tokens).norm()
-
-
 @pytest.mark.parametrize("name", ["flux1-dev", "flux1-schnell", "flux1-fill"])
 def test_at_published_dimensions_flux1_reads_exactly_the_stock_models_tensors(name, tmp_path):
-    class ShapesOnly(RandomWeights):
-        def load_into(self, model):
-            pass
-
     folder = Checkpoint(write_published(name, tmp_path / name))
     with accelerate.init_empty_weights():
         stock = stock_class(folder).from_config(folder.config("transformer"))
-    ours = build("flux1", open_weights(folder, kind=ShapesOnly, device=torch.device("meta")), folder)
+    ours = build("flux1", open_weights(folder, kind=BlankWeights, device=torch.device("meta")), folder)
     shapes = {piece.name: piece.shape for piece in weight_slices(ours)}
     assert shapes == {name: tuple(tensor.shape) for name, tensor in stock.state_dict().items()}
     assert len(shapes) == (1156 if MODELS[name].family == "flux1-schnell" else 1160)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import calotype
 from tests.support import QWEN, SMALL, assert_all_match, assert_close, checkpoint, load_stock, oracle, picture, steering
 from tests.support.flux import TEXT
 from tests.support.loras import make_lora
@@ -43,3 +44,14 @@ def test_compiled_blocks_serve_any_size_prompt_and_batch(family, calls, options,
         result = client.generate(**calls[0] | {"output_type": "np"}, lora=lora)
         assert_close(result.frames if result.images is None else result.images, oracle(adapted, **calls[0]))
         assert set(client.collective_rpc("compiled_graphs")) == {kinds_of_block}
+
+
+@pytest.mark.full
+def test_compiled_blocks_follow_their_weights_as_they_are_offloaded():
+    model = checkpoint(num_layers=5)
+    runner = "tests.memory.host_offload.OffloadingRunner"
+    with calotype.Client(model, compile=True, diffusion_model_runner_cls=runner) as client:
+        (before,) = client.collective_rpc("copies")
+        assert_all_match(client, model, QWEN_CALLS)
+        assert client.collective_rpc("copies")[0] >= before + 5 * SMALL["num_inference_steps"]
+        assert client.collective_rpc("compiled_graphs") == [2]

@@ -21,7 +21,7 @@ _OWN_FILES = ("card.py", "dispatch.py", "runtime.py")
 # The clock serves only code that times kernels. These rates are assumptions, near those published for an H100.
 _FLOPS_PER_SECOND = {"gemm": 720e12, "fp8 gemm": 1224e12, "conv": 400e12, "sdpa": 620e12, "triton attention": 480e12}
 _BYTES_PER_SECOND = 2.7e12
-UPLOADED_BYTES_PER_SECOND = 25e9
+_UPLOADED_BYTES_PER_SECOND = 25e9
 
 
 class Kernel(NamedTuple):
@@ -104,9 +104,12 @@ class Card:
         """`reads` and `writes` are tensors on the card."""
         self.streams.access(kernel.name, map(storage_key, reads), map(storage_key, writes))
         self.log.append(kernel)
+        self.streams.current.clock.seconds += self._seconds_for(kernel)
+
+    def _seconds_for(self, kernel):
         arithmetic = kernel.flops / self.rates[kernel.kind] if kernel.flops else 0
-        bandwidth = UPLOADED_BYTES_PER_SECOND if kernel.kind == "upload" else _BYTES_PER_SECOND
-        self.streams.current.clock.seconds += max(arithmetic, kernel.bytes / bandwidth)
+        bandwidth = _UPLOADED_BYTES_PER_SECOND if kernel.kind == "upload" else _BYTES_PER_SECOND
+        return max(arithmetic, kernel.bytes / bandwidth)
 
     def wait(self, cause, clock=None):
         """For the work of `clock`, or else for the current stream's."""
@@ -131,6 +134,7 @@ class Card:
                 totals["waits"].append(f"{entry.cause} in {entry.place}")
             else:
                 totals["kernels"] += 1
+                totals["copying" if entry.kind == "upload" else "computing"] += self._seconds_for(entry)
                 totals["flops"][entry.kind] = totals["flops"].get(entry.kind, 0) + entry.flops
                 totals["bytes"][entry.kind] = totals["bytes"].get(entry.kind, 0) + entry.bytes
         highest, self.highest = self.highest, self.allocated
@@ -143,7 +147,16 @@ def storage_key(tensor):
 
 
 def _new_stage(name, seconds):
-    return {"stage": name, "began": seconds, "kernels": 0, "flops": {}, "bytes": {}, "waits": []}
+    return {
+        "stage": name,
+        "began": seconds,
+        "copying": 0,
+        "computing": 0,
+        "kernels": 0,
+        "flops": {},
+        "bytes": {},
+        "waits": [],
+    }
 
 
 def _is_plumbing(path):
@@ -160,7 +173,7 @@ def steady_step(stages):
     def total(measure, *kinds):
         return sum(stage[measure].get(kind, 0) for stage in chosen for kind in kinds)
 
-    return {
+    counts = {
         "kernels_per_step": kernels,
         "launches_per_step": kernels,  # the host launches every kernel itself, as nothing replays a graph
         "host_waits_per_step": len(waits),
@@ -171,6 +184,10 @@ def steady_step(stages):
         "uploaded_gb_per_step": round(total("bytes", "upload") / 1e9, 2),
         "attention_tflop_per_step": round(total("flops", "sdpa", "triton attention") / 1e12, 2),
     }
+    if len(steps) > 2:
+        slower = max(sum(stage[work] for stage in chosen) for work in ("copying", "computing"))
+        counts["step_over_slower_part"] = round((stages[steps[-1]]["began"] - chosen[0]["began"]) / slower, 3)
+    return counts
 
 
 card = Card()

@@ -1,18 +1,28 @@
-"""A runner with faults that no CPU would notice, to show that the simulator does."""
+"""Runners with faults that no CPU would notice, to show that the simulator does, and with lesser machines."""
 
+import contextlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 
+from tests.simgpu import runtime
+from tests.simgpu.card import card
 from tests.simgpu.runners import WithValues
 from tests.support import PATIENCE, eventually
+
+_RACES = {
+    "no wait for the copy": mock.patch.object(runtime.Stream, "wait_event"),
+    "no wait for the last reader": mock.patch.object(runtime.Stream, "wait_stream"),
+}
 
 
 class PlantedRunner(WithValues):
     """A request's prompt names its fault."""
 
     def forward(self, states):
-        predictions = super().forward(states)
+        with _RACES.get(states[0].prompt, contextlib.nullcontext()):
+            predictions = super().forward(states)
         prediction = next(iter(predictions.values()))
         if states[0].prompt == "device mismatch":
             prediction.add_(torch.zeros(prediction.shape))
@@ -27,3 +37,15 @@ class PlantedRunner(WithValues):
             eventually(lambda: not Path(state.prompt).exists(), PATIENCE)
             del ballast
         return super().decode(state)
+
+
+class Ampere(WithValues):
+    def __init__(self, *arguments):
+        card.capability = (8, 6)
+        super().__init__(*arguments)
+
+
+class Unpinnable(WithValues):
+    def __init__(self, *arguments):
+        runtime.Cudart.cudaHostRegister = lambda *arguments: 2
+        super().__init__(*arguments)

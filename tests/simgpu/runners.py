@@ -38,7 +38,12 @@ class WithValues(DiffusionModelRunner):
                 step_scheduler(state, prediction)
                 card.mark("gap")
 
+            def begin_visit(state, upcoming, encode_ahead=self.family.encode_ahead):
+                card.mark("encode")
+                encode_ahead(state, upcoming)
+
             self.family.step_scheduler = end_step
+            self.family.encode_ahead = begin_visit
         return loaded
 
     def allocate_pool(self, num_pages):

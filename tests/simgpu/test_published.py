@@ -33,7 +33,7 @@ def square(side):
 
 def assert_within(counts, ceilings):
     assert counts["error"] is None
-    assert counts["attention_backend"] == "cudnn"
+    assert (counts["attention_backend"], counts["races"]) == ("cudnn", [])
     assert counts["host_waits"] == PACING
     assert counts["launches_per_step"] <= counts["kernels_per_step"] <= ceilings.kernels
     assert 0.8 * ceilings.memory_bound_gb < counts["memory_bound_gb_per_step"] <= ceilings.memory_bound_gb
@@ -100,9 +100,10 @@ def test_a_pool_that_is_set_too_large_is_named(tmp_path):
 
 @full
 def test_an_engine_whose_default_size_does_not_fit_serves_what_does(tmp_path):
-    with simulated_engine(write_published("wan-1.3b", tmp_path / "wan"), gpu_gb=20) as client:
+    with simulated_engine(write_published("wan-1.3b", tmp_path / "wan"), gpu_gb=20, offload="none") as client:
         refused = count_request(client)
         assert (refused["steps_begun"], "vae_tiling=True, with which" in refused["error"]) == (0, True)
+        assert "with offload='auto' the engine makes room" in refused["error"]
         assert count_request(client, height=240, width=416)["ok"]
 
 
@@ -118,7 +119,11 @@ def test_the_command_counts_diffusers_too_from_a_folder_without_a_vocabulary(tmp
     assert counts["memory_bound_gb_per_step"] < counts["peer"]["memory_bound_gb_per_step"] / 3
 
     done = subprocess.run(
-        [*command[:4], "--gpu-gb", "8"], capture_output=True, text=True, cwd=Path(__file__).parents[2]
+        [*command[:4], "--gpu-gb", "8", "--options", '{"offload": "none"}'],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],
     )
     counts = json.loads(done.stdout.splitlines()[-1])
-    assert (done.returncode, counts["ok"], "out of memory" in counts["error"]) == (1, False, True)
+    assert (done.returncode, counts["ok"]) == (1, False)
+    assert "the weights take 13.2 GiB of the GPU, which has 7.2 GiB free; pass offload='auto'" in counts["error"]

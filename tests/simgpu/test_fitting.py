@@ -1,0 +1,58 @@
+"""Published dimensions on the cards that people have, with no options, and in FP8."""
+
+import pytest
+
+from benchmarks.simulated import count_request, simulated_engine
+from tests.simgpu.card import GIB, Card
+from tests.simgpu.published import write_published
+from tests.simgpu.support import PACING
+from tests.simgpu.test_published import HD, square
+
+full = pytest.mark.full
+
+
+def assert_fits(counts, gpu_gb):
+    """With a tenth of the card to spare, as the plan foresaw, and with the copies hidden."""
+    card = Card()
+    card.set_size(gpu_gb)
+    assert (counts["error"], counts["races"], counts["host_waits"]) == (None, [], PACING)
+    assert card.free_bytes - counts["peak_gib"] * GIB >= 0.1 * card.total_bytes
+    assert counts["predicted_peak_gib"] == pytest.approx(counts["peak_gib"], rel=0.1)
+    assert counts["step_over_slower_part"] <= 1.15
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu_gb", "arguments", "streamed"),
+    [
+        pytest.param("qwen-image-2.1", 24, square(1024), 0, marks=full),
+        pytest.param("qwen-image-2.1", 16, square(1024), 12, marks=full),
+        pytest.param("qwen-image-2.1", 12, square(1024), 21, marks=full),
+        pytest.param("klein-9b", 24, square(1024), 0, marks=full),
+        pytest.param("klein-9b", 16, square(1024), 13, marks=full),
+        pytest.param("klein-9b", 12, square(1024), 21),
+        pytest.param("wan-1.3b", 12, {}, 21, marks=full),
+        pytest.param("wan-a14b", 24, {"num_inference_steps": 6}, 27, marks=full),
+        pytest.param("wan-a14b", 80, HD, 0, marks=full),
+        pytest.param("qwen-image-2.1", 24, square(2048), 17, marks=full),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else value,
+)
+def test_with_no_options(name, gpu_gb, arguments, streamed, tmp_path):
+    with simulated_engine(write_published(name, tmp_path / name), gpu_gb) as client:
+        counts = count_request(client, **arguments)
+    assert_fits(counts, gpu_gb)
+    assert counts["streamed_blocks"] == streamed
+    if not streamed and name != "wan-a14b":  # whose steady step may be the one at which the experts change
+        assert counts["uploaded_gb_per_step"] == 0
+
+
+@full
+@pytest.mark.parametrize(
+    ("name", "memory_bound_gb_in_bf16"), [("qwen-image-2.1", 24.9), ("klein-9b", 32.8), ("wan-1.3b", 224.1)]
+)
+def test_fp8_does_nearly_all_products_and_moves_no_more_bytes(name, memory_bound_gb_in_bf16, tmp_path):
+    with simulated_engine(write_published(name, tmp_path / name), 24, quantization="fp8") as client:
+        counts = count_request(client)
+    assert_fits(counts, 24)
+    assert counts["fp8_share_of_gemm"] >= 0.95
+    assert counts["memory_bound_gb_per_step"] <= memory_bound_gb_in_bf16
