@@ -168,7 +168,9 @@ def test_a_replacement_of_another_class_needs_the_adapter(tmp_path):
     ("options", "message"),
     [
         ({"components": {"transfomer": "."}}, "unknown component 'transfomer'; did you mean 'transformer'"),
-        ({"components": {"vae": None}}, r"components\['vae'\] must be a non-empty string"),
+        ({"components": {"vae": 3}}, r"components\['vae'\] must be a non-empty string"),
+        ({"components": {"vae": None}}, "only a text encoder can be left out"),
+        ({"quantization": "nf4"}, "quantization must be one of fp8, int8, not 'nf4'"),
         ({"components": ["vae"]}, "components must be a dict"),
         ({"merged_lora": "/absent.safetensors"}, "the LoRA /absent.safetensors does not exist"),
         ({"variant": "fp16"}, "has weights of the variant 'fp16'"),

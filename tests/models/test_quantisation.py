@@ -194,13 +194,6 @@ def test_callers_who_bring_embeddings_need_no_encoder(family, options, tmp_path)
         assert_close(media(client.generate(**call)), oracle(checkpoint(family), **call))
 
 
-def test_options_that_cannot_take_effect_are_refused():
-    with pytest.raises(calotype.InvalidRequestError, match="only a text encoder can be left out"):
-        calotype.Client("demo", components={"vae": None})
-    with pytest.raises(calotype.InvalidRequestError, match="quantization must be one of fp8, int8, not 'nf4'"):
-        calotype.Client("demo", quantization="nf4")
-
-
 @full
 def test_offload_is_refused_on_a_cpu():
     with pytest.raises(calotype.InvalidRequestError, match="offload='blocks' needs a GPU"):

@@ -16,6 +16,7 @@ from calotype.runner import (
     merge_stage_durations,
 )
 from calotype.runner.pipeline_runner import PipelineRunner
+from calotype.runner.residency import Residency
 from calotype.scheduler import CachedRequestData, DiffusionSchedulerOutput, NewRequestData
 
 
@@ -97,6 +98,7 @@ def test_a_worker_refuses_ids_that_contradict_what_it_holds():
         family=None, grid=grid, device=torch.device("cpu"), rank=0, states={}, generate=failing_pipeline
     )
     runner.check_device = lambda: None
+    runner.residency = Residency()
     pipeline = PipelineRunner(runner, print, lambda step_id: False)
     pipeline.execute(step(new=["aa"]))
     for bad, message in (

@@ -123,7 +123,7 @@ def test_a_burst_shares_the_encoders_visit(client, model):
     def encoder_uploads(prompts):
         blocker = client.submit("in the way", priority=9, **SMALL | {"num_inference_steps": 1000, "width": 512})
         next(iter(blocker))
-        calls = [SMALL | {"prompt": prompt, "seed": 0, "num_inference_steps": 1} for prompt in prompts]
+        calls = [SMALL | {"prompt": prompt, "seed": 0, "num_inference_steps": 2} for prompt in prompts]
         jobs = [client.submit(**call) for call in calls]
         eventually(lambda: client.stats()["waiting"] + client.stats()["running"] == 1 + len(jobs))
         take_report(client)
@@ -138,7 +138,7 @@ def test_a_burst_shares_the_encoders_visit(client, model):
 def test_loras_previews_and_sleep(client, model, tmp_path):
     call = SMALL | {"prompt": "a fox", "seed": 0, "lora": make_lora(model, tmp_path / "ink.safetensors")}
     assert_close(client.generate(**call).images, lora_oracle(model, **call))
-    client.generate("a fox", quality="fast", preview_every=1, **SMALL)
+    client.submit("a fox", quality="fast", preview_every=1, **SMALL).result()
     client.sleep()
     assert client.collective_rpc("allocated_bytes")[0] < 2**13
     client.wake_up()
