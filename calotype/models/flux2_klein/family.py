@@ -23,9 +23,8 @@ class Klein(SegmentFamily):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        if loader.wants(
-            "text_encoder"
-        ):  # first, so that the transformer can reuse the memory of the parts that are dropped
+        # The encoder comes first, so that the transformer can reuse the memory of the parts that are dropped.
+        if loader.wants("text_encoder"):
             self.text_encoder = loader.model("text_encoder").model  # without its language-model head
             if len(self.text_encoder.layers) > max(TEXT_LAYERS):
                 del self.text_encoder.layers[max(TEXT_LAYERS) :]
