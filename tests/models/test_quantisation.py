@@ -6,6 +6,7 @@ import torch
 
 import calotype
 from calotype.inputs.checkpoint import DEMO_FOLDER, Checkpoint
+from calotype.memory.movable import bytes_of
 from tests.support import QWEN, assert_close, checkpoint, load_stock, media, oracle, stock
 from tests.support.checkpoints import example_call
 from tests.support.files import in_makers_layout, quantised, saved, weights_of
@@ -70,7 +71,7 @@ def test_int8_is_the_plain_reference_also_with_loras(family, options, tmp_path):
 )
 def test_fp8_is_the_plain_reference_also_with_a_lora(family, options, tmp_path):
     model = checkpoint(family)
-    call = call_of(family, num_inference_steps=1)
+    call = call_of(family)
     reference = quantised_stock(model, "fp8", activations=True)
     exact = load_stock(model)
     with calotype.Client(model, quantization="fp8", **options) as client:
@@ -128,10 +129,11 @@ def test_a_quantised_file_stays_small_and_gives_the_picture_of_its_values(kind, 
         file = saved(stored, tmp_path / "a.safetensors")
     reference = load_stock(model)
     reference.transformer.load_state_dict(convert_wan_transformer_to_diffusers(values))
+    blocks = bytes_of(reference.transformer.blocks)
+    whole = sum(map(bytes_of, (reference.transformer, reference.text_encoder, reference.vae)))
     with calotype.Client(model, components={"transformer": file}, **options) as client:
         assert_close(client.generate(**call_of("wan")).frames, oracle(reference, **call_of("wan")))
-        wide = sum(tensor.nbytes for name, tensor in values.items() if name.startswith("blocks"))
-        assert client.collective_rpc("weight_bytes")[0]["blocks"] < 0.4 * wide
+        assert client.collective_rpc("weight_bytes")[0]["total"] < whole - 0.6 * blocks
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,8 @@ def test_a_burst_shares_the_encoders_visit(client, model):
             assert_close(job.result().images, oracle(model, **call))
         return uploaded(take_report(client), "encode")
 
-    assert encoder_uploads(["one", "two", "three", "four"]) < 1.2 * encoder_uploads(["five"])
+    # Each prompt's token rows are uploaded too, and take a fifth of the layers' bytes.
+    assert encoder_uploads(["one", "two", "three", "four"]) < 2 * encoder_uploads(["five"])
 
 
 def test_loras_previews_and_sleep(client, model, tmp_path):
@@ -175,7 +176,7 @@ def test_every_family_in_every_mode(family, offload, tmp_path_factory):
         assert client.stats()["memory_plan"]["offload"] == offload
         assert_matches(client, model, **call)
         others = [call | {"seed": 2, "prompt": "rain", "width": 32, "num_inference_steps": 3}]
-        if "image" in client.info.arguments:
+        if family in (QWEN, "flux2-klein-kv"):
             others.append(call | {"seed": 3, "image": picture(1)})
         assert_all_match(client, model, [call | {"seed": 1}, *others])
         take_report(client)

@@ -41,7 +41,7 @@ def quantised_stock(model, method, activations=False):
 
 def psnr(first, second):
     """Of pictures in [0, 1]."""
-    return -10 * np.log10(max(1e-20, np.mean((np.asarray(first, float) - np.asarray(second, float)) ** 2)))
+    return -10 * np.log10(np.maximum(1e-20, np.mean((np.asarray(first, float) - np.asarray(second, float)) ** 2)))
 
 
 def gguf_blocks(weight, kind):
