@@ -176,11 +176,15 @@ def _checked(name: str, annotation: str, value: Any) -> Any:
     return int(value) if kind == "int" else float(value)
 
 
+def is_encoder(component: str) -> bool:
+    return component.startswith("text_encoder")
+
+
 def _checked_components(value: Any) -> dict[str, str | None]:
     if not isinstance(value, Mapping):
         raise InvalidRequestError(f"components must be a dict such as {{'vae': path}}, not {value!r}")
     for name, source in value.items():
-        if source is None and not str(name).startswith("text_encoder"):
+        if source is None and not is_encoder(str(name)):
             raise InvalidRequestError(f"components[{name!r}] is None, and only a text encoder can be left out")
     return {str(name): _checked(f"components[{name!r}]", "str | None", source) for name, source in value.items()}
 

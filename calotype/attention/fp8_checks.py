@@ -9,19 +9,24 @@ from calotype.attention import fp8_ops
 from calotype.attention.tuning import agrees
 
 _FIRST_WITH_FP8_UNITS = (8, 9)
-_ONE_CODE = 0.13  # two ways to a value may end on neighbouring codes, which lie up to an eighth apart
+_ONE_CODE = 0.15  # two ways to a value may end on codes an eighth apart, under scales that differ in 16 bits
 _WIDTH = 256
+
+
+def may_have_fp8_units(device: torch.device) -> bool:
+    """A CPU emulates them."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8_UNITS
 
 
 @torch.inference_mode()
 def has_fp8_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `torch._scaled_mm` runs with a scale for each token and output, and is right."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8_UNITS:
+    if not may_have_fp8_units(device):
         message = "this GPU has no FP8 units, so FP8 weights are widened for each product"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     x = fp8_ops.activate(_noise(37, device, dtype))
-    weight = fp8_ops.activate(_noise(64, device, dtype) / _WIDTH)
+    weight = fp8_ops.activate(_noise(64, device, dtype) / _WIDTH**0.5)
     bias = _noise(1, device, dtype)[0, :64]
     expected = x.widened() @ weight.widened().T + bias
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from calotype.attention import fp8_checks
 from calotype.config import DiffusionConfig
 from calotype.engine.startup import check_layout
 from calotype.errors import InvalidRequestError
@@ -141,7 +142,8 @@ class _Fit:
 
     def _forecast(self, config: DiffusionConfig) -> Forecast:
         ranks = Group(0, config.tensor_parallel_size)
-        quantiser = Quantiser.of(config, has_fp8_products=config.quantization == "fp8")
+        has_fp8_units = bool(self._gpu_gb) or fp8_checks.may_have_fp8_units(self._device)
+        quantiser = Quantiser.of(config, has_fp8_products=config.quantization == "fp8" and has_fp8_units)
         loader = Loader(
             self._planner.checkpoint, config, self._device, self._dtype, ranks, True, print, quantiser=quantiser
         )

@@ -1,12 +1,15 @@
 """The forms in which a matrix is kept in fewer bits, and the ways into and out of them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from calotype.attention import fp8_ops
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Format:
 
 FP8 = Format(torch.float8_e4m3fn)
 INT8 = Format(torch.int8)
-_LARGEST_CODES = {FP8: 448, INT8: 127}
+_LARGEST_CODES = {FP8: fp8_ops.LARGEST, INT8: 127}
 
 
 class Packed(NamedTuple):
@@ -50,7 +53,7 @@ class Packed(NamedTuple):
         form = self.format
         if form.gguf_type is not None:
             return _widen_gguf(self.codes, form.gguf_type, form.group, form.group_bytes).to(dtype)
-        values = self.codes.view(form.dtype).to(dtype)
+        values = _cast(self.codes, form.dtype, dtype)
         if form.is_rotated:
             values = _rotate(values, form.group)
         return values.mul_(self.scales)
@@ -66,14 +69,26 @@ def joined(pieces: Sequence[Packed], dim: int) -> Packed:
 
 def quantise(values: Tensor, form: Format) -> Packed:
     """Float32 `values` as `FP8` or `INT8`. Each row's largest magnitude gets the largest code."""
-    scales = values.abs().amax(1, keepdim=True).clamp_(min=1e-12) / _LARGEST_CODES[form]
+    scales = values.abs().amax(1, keepdim=True).clamp_(min=fp8_ops.LEAST_PEAK) / _LARGEST_CODES[form]
     scaled = values / scales
     if form == INT8:
         scaled.round_()
     return Packed(form, scaled.to(form.dtype, memory_format=torch.contiguous_format).view(torch.uint8), scales)
 
 
-# These two are operators of our own, so that the compiler does not look inside.
+def _cast(codes: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
+    if torch.compiler.is_compiling() and stored.is_floating_point:
+        return _cast_fp8(codes, stored, dtype)
+    return codes.view(stored).to(dtype)
+
+
+# These are operators of our own, so that the compiler does not look inside.
+
+
+@torch.library.custom_op("calotype::cast_fp8", mutates_args=())
+def _cast_fp8(codes: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """Triton has no E4M3 on a GPU without FP8 units."""
+    return codes.view(stored).to(dtype)
 
 
 @torch.library.custom_op("calotype::rotate", mutates_args=())
@@ -87,15 +102,31 @@ def _widen_gguf(codes: Tensor, gguf_type: int, group: int, group_bytes: int) -> 
     from diffusers.quantizers.gguf.utils import dequantize_functions
 
     blocks = codes.reshape(-1, group_bytes)
-    return dequantize_functions[gguf_type](blocks, group, group_bytes, torch.float32).reshape(len(codes), -1)
+    with _KeptConstants():
+        return dequantize_functions[gguf_type](blocks, group, group_bytes, torch.float32).reshape(len(codes), -1)
 
 
+_cast_fp8.register_fake(lambda codes, stored, dtype: codes.new_empty(codes.shape, dtype=dtype))
 _rotate.register_fake(lambda values, group: values.new_empty(values.shape))
 
 
 @_widen_gguf.register_fake
 def _(codes: Tensor, gguf_type: int, group: int, group_bytes: int) -> Tensor:
     return codes.new_empty(len(codes), codes.shape[1] // group_bytes * group, dtype=torch.float32)
+
+
+class _KeptConstants(TorchFunctionMode):
+    """diffusers uploads its shifts and tables in every call, and the host would wait for the GPU each time."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor:
+            return _constant(tuple(args[0]), **kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _constant(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 @functools.cache

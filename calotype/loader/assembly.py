@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from calotype.config import is_encoder
 from calotype.layers.linear import LinearPart, frozen
 from calotype.layers.quant import PackedLinear
 from calotype.loader.quantiser import Role
@@ -18,7 +19,7 @@ _MODULATION = re.compile(r"(^|[._])(norm\w*|mod|modulation|time_emb_proj)(\.|$)"
 
 def role_of(component: str) -> Role:
     """That of the linear layers in a component's blocks."""
-    if component.startswith("text_encoder"):
+    if is_encoder(component):
         return Role.ENCODER
     return Role.PRODUCT if component.startswith(("transformer", "unet")) else Role.SENSITIVE
 

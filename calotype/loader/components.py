@@ -72,6 +72,8 @@ class Loader:
     """By component, the layers whose weights go to the host."""
     components_on_host: Collection[str] = ()
     """Stock models that go there whole."""
+    dropped: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By stock component, the layers that the family does not keep, which need not be read."""
 
     @property
     def weights_device(self) -> torch.device:
@@ -145,6 +147,7 @@ class Loader:
             optional=() if self.generates_text else ("lm_head.",),
             quantiser=self.quantiser,
             offloaded=self.offloaded.get(component, ()),
+            dropped=self.dropped.get(component, ()),
         )
 
     def tokenizer(self, component: str) -> Any:

@@ -1,5 +1,6 @@
 """The tensors of a GGUF file, with the interface of `StoredTensors`."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calotype.errors import InvalidRequestError
 from calotype.inputs.weight_files import open_gguf
 from calotype.layers.packing import Format, Packed
 from calotype.loader.stored import Header, Where, whole_groups
@@ -46,22 +48,11 @@ class GGUFTensors:
     input_scales: tuple[str, ...] = ()
 
     def __init__(self, path: Path) -> None:
-        reader = open_gguf(path)  # first, because it explains what to install
+        self.headers, self._tensors = _list_tensors(path, path.stat().st_mtime_ns)  # which says what to install
         from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 
-        architecture = reader.get_field("general.architecture")
-        rules = _NAMES.get(architecture and architecture.contents(), {})
         self._path = path
         self._widened_on_device = SUPPORTED_GGUF_QUANT_TYPES
-        self._tensors: dict[str, Any] = {}
-        self.headers: dict[str, Header] = {}
-        for tensor in reader.tensors:
-            name = _renamed(tensor.name, rules)
-            # ComfyUI's converter reshapes a tensor whose rows are no whole number of blocks.
-            original = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
-            shape = original.contents() if original else reversed(tensor.shape.tolist())
-            self._tensors[name] = tensor._replace(data=None, field=None)  # or the whole file would stay mapped
-            self.headers[name] = Header(path, tuple(shape), tensor.tensor_type.name)
 
     def unscaled_among_scaled(self) -> list[str]:
         return []
@@ -103,6 +94,29 @@ class GGUFTensors:
     def _bytes(self, name: str) -> Tensor:
         tensor = self._tensors[name]
         return torch.from_numpy(np.memmap(self._path, np.uint8, "c", tensor.data_offset, tensor.n_bytes))
+
+
+@functools.lru_cache(8)
+def _list_tensors(path: Path, modified: int) -> tuple[dict[str, Header], dict[str, Any]]:
+    """Kept between the plan and the load, because the vocabulary in an encoder's header takes seconds to pass."""
+    reader = open_gguf(path)
+    field = reader.get_field("general.architecture")
+    architecture = field and field.contents()
+    headers = {}
+    tensors = {}
+    for tensor in reader.tensors:
+        name = _renamed(tensor.name, _NAMES.get(architecture, {}))
+        # ComfyUI's converter reshapes a tensor whose rows are no whole number of blocks.
+        original = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
+        shape = original.contents() if original else reversed(tensor.shape.tolist())
+        headers[name] = Header(path, tuple(shape), tensor.tensor_type.name)
+        tensors[name] = tensor._replace(data=None, field=None)  # or the whole file would stay mapped
+    if "token_embd.weight" in headers:
+        raise InvalidRequestError(
+            f"{path} is llama.cpp's form of a {architecture!r} model, and of those only {', '.join(_NAMES)} are read; "
+            "give an FP8 or int8 safetensors file, or pass quantization"
+        )
+    return headers, tensors
 
 
 def _renamed(name: str, rules: dict[str, str]) -> str:

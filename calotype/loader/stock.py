@@ -37,7 +37,7 @@ class _Alone:
 class StockLoader:
     """A tensor that is missing is an error unless its name starts with one of `optional`. A spare one is warned of.
 
-    The weights of the modules at the paths `offloaded` go to the host.
+    The weights of the modules at the paths `offloaded` go to the host, and those at `dropped` may be left None.
     """
 
     stock: Any
@@ -49,6 +49,7 @@ class StockLoader:
     optional: tuple[str, ...]
     quantiser: Quantiser
     offloaded: Collection[str]
+    dropped: Collection[str]
 
     def load(self) -> Any:
         """The library opens a folder as it would have saved it, or with its own quantisation. The rest is read here."""
@@ -83,7 +84,7 @@ class StockLoader:
         weights = self._weights(BlankWeights)
         names = {name: name for name, _ in (*model.named_parameters(), *model.named_buffers())}
         names |= {own: name for own, name in _names_in(weights.stored_names(), model).items() if own in names}
-        Assembly(model, weights, names, role_of(self.component), self.offloaded).fill()
+        self._fill(model, weights, names)
         return model
 
     def _is_usual_folder(self) -> bool:
@@ -131,10 +132,14 @@ class StockLoader:
         return self._assemble(model, weights, {name: name for name in tensors}, files)
 
     def _assemble(self, model: Any, weights: Weights, names: Mapping[str, str], files: ComponentFiles) -> Any:
-        missing = Assembly(model, weights, names, role_of(self.component), self.offloaded).fill()
-        if lacking := self._first_required(missing):
+        if lacking := self._first_required(self._fill(model, weights, names)):
             raise files.lacks(lacking)
         return model
+
+    def _fill(self, model: Any, weights: Weights, names: Mapping[str, str]) -> set[str]:
+        """Returns the model's names of the tensors that `names` lacks."""
+        wanted = {own: name for own, name in names.items() if own.rpartition(".")[0] not in self.dropped}
+        return Assembly(model, weights, wanted, role_of(self.component), self.offloaded).fill() - names.keys()
 
     def _convert(self, files: ComponentFiles, converter: Any, model: Any) -> dict[str, Tensor]:
         """By diffusers' converter, for names that no table has. It returns views, and drops what it does not know."""

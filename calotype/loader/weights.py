@@ -19,6 +19,8 @@ from calotype.memory.host import pinned_copy
 Widths = int | Sequence[int]
 """One width, or those of the sections that lie side by side in one of the checkpoint's layers."""
 
+_ROWS_WIDENED_AT_ONCE = 4096  # a whole token table would take several times its own size
+
 
 class Weights:
     """One component's tensors. Every read states the shape it expects, and `finish` refuses any left unread.
@@ -154,7 +156,12 @@ class Weights:
         shape = self._shape_of(name)
         if [length for length in shape if length != 1] != [length for length in tensor.shape if length != 1]:
             shape = tuple(tensor.shape)  # which is then refused
-        tensor.copy_(self.read(name, shape).reshape(tensor.shape))
+        if self.stored_format(name) is None:
+            tensor.copy_(self.read(name, shape).reshape(tensor.shape))
+            return
+        for start in range(0, shape[0], _ROWS_WIDENED_AT_ONCE):
+            rows = slice(start, min(start + _ROWS_WIDENED_AT_ONCE, shape[0]))
+            tensor.view(shape)[rows].copy_(self.read(name, shape, (rows,)))
 
     def read_rows(self, part: LinearPart, rows: slice) -> Tensor:
         """This rank's columns of some rows of a layer's weight, in float32 on the device."""

@@ -51,8 +51,12 @@ class _Traveller:
         self.stays = False
         self.bind(self._on_host)
 
+    @property
+    def is_away(self) -> bool:
+        return self._on_gpu is None
+
     def fetch(self) -> None:
-        if self._on_gpu is None:
+        if self.is_away:
             with torch.inference_mode(False):  # or compiled blocks would see two kinds of weight
                 self._on_gpu, self._arrival = self._uploader.start(self._on_host)
 
@@ -114,7 +118,7 @@ class Offloader:
 
     @torch.inference_mode(False)  # weights must stay ordinary tensors
     def apply(self, placement: Placement) -> None:
-        """Free at once what the placement leaves no room for. Blocks that may stay come as they are next needed."""
+        """Free at once what the placement leaves no room for. Nothing is fetched yet."""
         self._swaps_experts = placement.swaps_experts
         if placement.offload != "none":
             self._move_tables_to_host()
@@ -127,6 +131,16 @@ class Offloader:
                 if not traveller.stays or self._is_idle(stack):
                     traveller.drop()
         self._in_transit = []
+
+    def fetch_those_that_stay(self) -> None:
+        """Fetched during a forward, they would lie in the allocator's segments for activations, and split them."""
+        stacks = [stack for stack in self._stacks if not self._is_idle(stack)]
+        away = [own for stack in stacks for own in stack.travellers.values() if own.stays and own.is_away]
+        if away:
+            torch.cuda.empty_cache()
+        with contextlib.suppress(torch.OutOfMemoryError):  # then the forward that needs them says so
+            for traveller in away:
+                traveller.fetch()
 
     def bytes_on_host(self) -> int:
         blocks = sum(stack.blocks[index].nbytes for stack in self._stacks for index in stack.travellers)

@@ -28,6 +28,11 @@ class Workload(NamedTuple):
     frames: int
     tiled: bool = False
 
+    @property
+    def size(self) -> tuple[int, int, bool]:
+        """Equal for requests that differ only in their prompts."""
+        return self.area, self.frames, self.tiled
+
 
 @dataclass(frozen=True)
 class WorkModel:

@@ -32,6 +32,8 @@ def _(layer: int, query: Tensor, key: Tensor | None = None, value: Tensor | None
 def compile_blocks(transformer: Transformer, is_adapted: Callable[[], bool]) -> None:
     """Blocks run uncompiled while `is_adapted()`, because every LoRA would need graphs of its own."""
     shape_config.backed_size_oblivious = True  # or a size of 0 or 1 gets a graph of its own
+    # A quantised file may give each block other formats, and so a graph of its own.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     for block in transformer.blocks:
         block.forward = _CompiledForward(block, transformer.attention_layers, is_adapted)
 

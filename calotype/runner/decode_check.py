@@ -82,6 +82,8 @@ class DecodeCheck:
         to which the engine responds by running the request again with the least pool.
         """
         need = self._find_need(state)
+        while need and not need.fits(self._room()) and self._residency.give_way(state.request_id):
+            need = self._find_need(state)
         room = self._room()
         if need is None or need.fits(room):
             return

@@ -3,18 +3,19 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from calotype.config import DiffusionConfig
+from calotype.config import DiffusionConfig, is_encoder
 from calotype.errors import InvalidRequestError
 from calotype.inputs.own_requests import USUAL_SIDE, own_request, pages_needed, useful_pages
 from calotype.inputs.planner import Planner
 from calotype.ipc import export, tensors
+from calotype.layers.linear import Linear
 from calotype.loader.blank import BlankLoader
 from calotype.loader.components import Loader
 from calotype.memory.movable import Movable
@@ -57,10 +58,9 @@ class NativeForecast:
             work = self.work.bytes_for([workload])
             plan = plan_memory(self.footprint, config.offload, budget, pages * self.page_bytes, work)
             if plan.fits:
-                spare = (
-                    0 if config.kv_cache_pages else min(self.useful_pages - pages, self.pages_in(budget - plan.peak))
-                )
-                return dataclasses.replace(plan, pool=(pages + spare) * self.page_bytes), workload
+                if not config.kv_cache_pages:
+                    pages = min(self.useful_pages, pages + self.pages_in(budget - plan.peak))
+                return dataclasses.replace(plan, pool=pages * self.page_bytes), workload
         work = self.work.bytes_for([self.usual])
         return plan_memory(self.footprint, config.offload, budget, pages * self.page_bytes, work), self.usual
 
@@ -68,7 +68,7 @@ class NativeForecast:
         return max(0, size // self.page_bytes)
 
     def placing(self, loader: Loader, placement: Placement) -> Loader:
-        """A loader that puts on the host what the placement has there, and what the family is going to drop."""
+        """A loader that puts on the host what the placement has there, and skips what the family is going to drop."""
         if placement.offload == "none":
             return loader
         matrices = list(self._movable.tables)
@@ -76,16 +76,21 @@ class NativeForecast:
             for stack in stacks:
                 indices = resting_indices(placement, len(stack), is_expert=is_expert)
                 matrices += [matrix for index in indices for matrix in stack[index].matrices]
-        modules = [module for matrix in matrices for module in matrix.modules]
-        modules += [
-            module
-            for module, (component, _) in self._origins.items()
-            if component.startswith("text_encoder") and module not in self._kept and hasattr(module, "in_features")
-        ]
-        offloaded: dict[str, set[str]] = {}
+        offloaded = self._by_component(module for matrix in matrices for module in matrix.modules)
+        return dataclasses.replace(loader, offloaded=offloaded, dropped=self._by_component(self._dropped_layers()))
+
+    def _dropped_layers(self) -> Iterator[nn.Module]:
+        """Of the encoders of which the family keeps a part."""
+        encoders = set(filter(is_encoder, self._by_component(self._kept)))
+        for module, (component, _) in self._origins.items():
+            if component in encoders and module not in self._kept and isinstance(module, nn.Linear | Linear):
+                yield module
+
+    def _by_component(self, modules: Iterable[nn.Module]) -> dict[str, set[str]]:
+        names: dict[str, set[str]] = {}
         for component, name in filter(None, map(self._origins.get, modules)):
-            offloaded.setdefault(component, set()).add(name)
-        return dataclasses.replace(loader, offloaded=offloaded)
+            names.setdefault(component, set()).add(name)
+        return names
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,7 @@ def workload_of(request: DiffusionRequest, config: DiffusionConfig) -> Workload:
 
 
 def movable_in(family: NativeFamily) -> Movable:
-    encoders = [model for name, model in family.named_children() if name.startswith("text_encoder")]
+    encoders = [model for name, model in family.named_children() if is_encoder(name)]
     return Movable.of(encoders, [family[expert].blocks for expert in family.transformers])
 
 

@@ -44,7 +44,7 @@ class StageGuard:
     ) -> list[State]:
         """Do `work` for each request. One that fails on any rank fails on all. Returns the others.
 
-        If `repeatable` work runs out of memory, it is tried once more with all the memory that can be freed.
+        If `repeatable` work runs out of memory, it is tried again with all the memory that can be freed.
         """
         if not states:
             return []
@@ -56,6 +56,8 @@ class StageGuard:
                     self._runner.family.clear_caches()
                     devices.release_cached_memory(self._runner.device)
                     fault = self._attempt(work, state, stage)
+                    while fault and fault.out_of_memory and self._runner.residency.give_way(state.request_id):
+                        fault = self._attempt(work, state, stage)
             if fault is not None:
                 faults[state.request_id] = fault
         for of_rank in reversed(self._runner.grid.control.gather_values(faults)):  # so the lowest rank's stands

@@ -56,7 +56,8 @@ class StepRunner:
         with self._background.stepping:
             new = self._requests.update(output)
             self._free_pages(output)
-            self._make_room(output, new)
+            if new or output.finished_req_ids:
+                self._make_room(output, new)
             has_pool = self._provide_pool(output, new, report)
             loads = self._connector.advance(output)
             deferred = self._compute(output, new, report) if has_pool else []
@@ -71,6 +72,8 @@ class StepRunner:
         for state, data in zip(new, output.scheduled_new_reqs, strict=True):
             assert data.diffusion_kv_metadata is not None
             self._install_pages(state, data.diffusion_kv_metadata)
+        if new or (output.finished_req_ids and output.scheduled_request_ids):
+            self._runner.residency.bring_back()
         if new:
             self._encode(new, output.upcoming_prompts, report)
 
@@ -94,13 +97,9 @@ class StepRunner:
             self._runner.batch_builder.forget()
 
     def _make_room(self, output: DiffusionSchedulerOutput, new: list[State]) -> None:
-        """Let the weights adapt to the requests that are now here, and to the pool that they will have."""
-        residency = self._runner.residency
-        if new:
-            pages = output.kv_pool_pages or self._pages_owed or self._pool.num_pages
-            residency.admit([self._requests[state.request_id] for state in new], pages)
-        if output.finished_req_ids:
-            residency.release(output.finished_req_ids)
+        requests = [self._requests[state.request_id] for state in new]
+        pages = output.kv_pool_pages or self._pages_owed or self._pool.num_pages
+        self._runner.residency.update(requests, output.finished_req_ids, pages)
 
     def _provide_pool(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> bool:
         """Resize the pool if told to. If any rank lacks the memory, the `new` requests fail and the next try again."""
@@ -227,6 +226,8 @@ class StepRunner:
             if not last_try:
                 with self._background.paused():
                     return self._predict(states, report, last_try=True)
+            if any(self._grid.control.gather_values(self._runner.residency.give_way(states[0].request_id))):
+                return self._predict(states, report, last_try=True)
         for state in states:
             report.fail(state, outcome)
         return {}

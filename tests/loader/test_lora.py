@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +11,24 @@ import torch
 from safetensors.torch import save_file
 
 import calotype
+from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.lora_files import resolve_loras
+from calotype.loader.lora.cache import LoRACache
 from calotype.loader.lora.experts import choose_denoiser
 from calotype.request import LoRAFile
-from tests.support import QWEN, SMALL, assert_close, assert_idle, checkpoint, media, oracle, picture, steering
+from tests.loader.test_single_files import loader_of
+from tests.support import (
+    QWEN,
+    SMALL,
+    assert_close,
+    assert_idle,
+    checkpoint,
+    load_stock,
+    media,
+    oracle,
+    picture,
+    steering,
+)
 from tests.support.files import prefixed, saved, weights_of
 from tests.support.loras import lora_oracle, lora_tensors, make_lora
 from tests.support.random_loras import assert_encoder_lora_matches, assert_random_loras_match
@@ -75,6 +90,20 @@ def test_more_adapters_in_flight_than_the_cache_holds(klein, tmp_path):
         assert_close(media(job.result(300)), lora_oracle(model, lora, **call))
     with pytest.raises(calotype.InvalidRequestError, match="3 adapters and max_loras is 2"):
         klein.generate(lora=loras, **call)
+
+
+def test_the_cache_drops_the_least_recently_used_and_knows_its_size(tmp_path):
+    model = checkpoint(KLEIN)
+    transformer = load_stock(model).transformer
+    cache = LoRACache(loader_of(Checkpoint(model), max_loras=2), lambda: {"transformer": transformer}, lambda: None)
+    files = [resolve_loras(make_lora(model, tmp_path / f"{seed}.safetensors", seed)) for seed in range(3)]
+    sizes = []
+    with mock.patch.object(cache, "read", wraps=cache.read) as read:
+        for index in (0, 1, 0, 2, 0):
+            cache.activate(files[index])
+            sizes.append(cache.held_bytes())
+    assert read.call_count == 3
+    assert sizes == [sizes[0]] + [2 * sizes[0]] * 4 and sizes[0] > 0
 
 
 def test_a_rewritten_file_is_another_adapter(klein, tmp_path):

@@ -92,6 +92,18 @@ def test_gguf_values_are_those_of_the_gguf_package(kind, tmp_path):
         assert torch.equal(files.read(name, where).float(), values[name][where])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_widening_gguf_again_makes_no_tensor_from_the_hosts_values(kind, tmp_path):
+    file, _ = saved_as_gguf({"a.weight": torch.randn(8, 512)}, tmp_path / "a.gguf", lambda name: kind)
+    files = ComponentFiles(replaced(KLEIN, "transformer", file), "transformer")
+    packed = files.read_packed("a.weight", (slice(0, 8), slice(0, 512)))
+    packed.widen(torch.float32)
+    with torch.profiler.profile() as profile:
+        packed.widen(torch.float32)
+    operators = {event.name for event in profile.events()}
+    assert "aten::mul" in operators and "aten::lift_fresh" not in operators
+
+
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_a_gguf_transformer_of_mixed_types_stays_small_on_every_rank(size, tmp_path):
     tensors = in_makers_layout("wan", weights_of(checkpoint("wan"), "transformer"))
@@ -137,7 +149,8 @@ LLAMA_CPP = {
 
 
 @pytest.mark.parametrize(("family", "architecture"), [("wan", "t5encoder"), (KLEIN, "qwen3")])
-def test_an_encoder_as_llama_cpp_converts_it(family, architecture, tmp_path, caplog):
+def test_an_encoder_as_llama_cpp_converts_it(family, architecture, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("calotype.loader.weights._ROWS_WIDENED_AT_ONCE", 7)
     own = weights_of(checkpoint(family), "text_encoder")
     names = {name: renamed(name, LLAMA_CPP[family]) for name in own}
     theirs = {names[name]: tensor for name, tensor in own.items()}
@@ -161,6 +174,11 @@ def test_what_is_wrong_with_a_gguf_file_is_named(tmp_path, monkeypatch):
             replaced(KLEIN, "transformer", tmp_path / name)
     with pytest.raises(calotype.InvalidRequestError, match=r"several GGUF files; add the name of one: Q8_0\.gguf, "):
         replaced(KLEIN, "transformer", tmp_path)
+    other, _ = saved_as_gguf(
+        {"token_embd.weight": torch.ones(8, 32)}, tmp_path / "b.gguf", lambda name: "F16", "qwen3vl"
+    )
+    with pytest.raises(calotype.InvalidRequestError, match="form of a 'qwen3vl' model, and of those only t5, "):
+        loader_of(replaced(KLEIN, "text_encoder", other)).model("text_encoder")
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(calotype.InvalidRequestError, match=r"pip install 'calotype\[gguf\]'"):
         replaced(KLEIN, "transformer", file)

@@ -1,12 +1,17 @@
 """The plan's arithmetic, and what it makes of models of published dimensions."""
 
+import weakref
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
+from torch import nn
 
 from calotype.memory.convoy import run_in_convoy, wait_for_convoy
-from calotype.memory.plan import Footprint, placements, plan_memory, streamed_blocks
+from calotype.memory.movable import Block, Matrix, Movable
+from calotype.memory.offload import Offloader
+from calotype.memory.plan import Footprint, plan_memory, streamed_blocks
 from calotype.memory.work import peak_bytes_of
 
 ONE = Footprint(fixed=10, tables=5, encoders=[[4] * 10], experts=[[8] * 10])
@@ -41,16 +46,48 @@ def test_a_named_mode_holds_whatever_the_budget(offload, streamed):
         assert (placement.offload, placement.streamed) == (offload, streamed)
 
 
+class CountingUploader:
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self.peak = 0
+        self._copies = weakref.WeakValueDictionary()
+
+    def rest(self, tensor):
+        return tensor.detach()
+
+    def start(self, sources):
+        copies = [source.clone() for source in sources]
+        self._copies |= {id(copy): copy for copy in copies}
+        self.peak = max(self.peak, sum(copy.nbytes for copy in self._copies.values()))
+        return copies, "arrival"
+
+    def wait(self, arrival):
+        pass
+
+
+def stack_of(sizes):
+    layers = [nn.Linear(1, size, bias=False) for size in sizes]
+    return [Block(layer, (Matrix((layer,), "weight"),)) for layer in layers]
+
+
 sizes = st.lists(st.integers(1, 50), min_size=1, max_size=12)
 
 
-@given(sizes, sizes, st.integers(0, 1000))
-def test_no_earlier_placement_would_have_fitted(encoder, blocks, budget):
-    footprint = Footprint(7, 3, [encoder], [blocks])
-    plan = plan_memory(footprint, "auto", budget, 0, 0)
-    fitting = [placement for placement in placements(footprint, "auto") if placement.on_gpu <= budget]
-    assert fitting[:1] == ([plan.placement] if plan.fits else [])
-    assert plan.placement.on_gpu + plan.placement.on_host >= footprint.total
+@given(sizes, sizes, st.integers(0, 2000))
+def test_the_offloader_holds_no_more_than_the_placement_counts(encoder, blocks, budget):
+    """With two experts every block has a copy on the host, so whatever is on the GPU has been uploaded."""
+    movable = Movable([], [stack_of(encoder)], [stack_of(blocks), stack_of(blocks)])
+    stacks = movable.encoders + movable.experts
+    footprint = movable.footprint(nn.ModuleList(block.module for stack in stacks for block in stack))
+    placement = plan_memory(footprint, "auto", min(budget, footprint.total - 1), 0, 0).placement
+    assume(placement.offload != "none")
+    uploader = CountingUploader()
+    Offloader(movable, uploader).apply(placement)
+    for number in (0, 1, 1, 0, 2, 2, 1):
+        for block in stacks[number]:
+            block.module(torch.ones(1))
+    assert 0 < uploader.peak <= placement.on_gpu
 
 
 def test_streamed_blocks_are_spread_and_only_added_to():

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import calotype
+import calotype.engine
+from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import DEMO_FOLDER, Checkpoint
 from calotype.memory.movable import bytes_of
 from tests.support import QWEN, assert_close, checkpoint, load_stock, media, oracle, stock
@@ -175,7 +177,7 @@ def test_callers_who_bring_embeddings_need_no_encoder(family, options, tmp_path)
     model = tmp_path / "model"
     model.mkdir()
     for path in checkpoint(family).iterdir():
-        if path.name == "text_encoder":
+        if path.name.startswith("text_encoder"):
             (model / path.name).mkdir()
             (model / path.name / "config.json").symlink_to(path / "config.json")
         else:
@@ -187,13 +189,19 @@ def test_callers_who_bring_embeddings_need_no_encoder(family, options, tmp_path)
         embeddings["pooled_prompt_embeds"] = torch.randn(1, config.pooled_projection_dim)
     if family in ("wan", KLEIN):
         embeddings["negative_prompt_embeds"] = torch.randn(1, 9, width)
-    with calotype.Client(model, components={"text_encoder": None}, **options) as client:
+    encoders = dict.fromkeys(path.name for path in model.glob("text_encoder*"))
+    with calotype.Client(model, components=encoders, **options) as client:
         with pytest.raises(
             calotype.InvalidRequestError, match="started without its text_encoder, so the request needs"
         ):
             client.generate(**call_of(family))
         call = call_of(family, prompt=None, **embeddings)
         assert_close(media(client.generate(**call)), oracle(checkpoint(family), **call))
+
+
+def test_flux_takes_both_encoders_or_neither():
+    with pytest.raises(calotype.InvalidRequestError, match="leave out both or neither"):
+        calotype.engine.DiffusionEngine(DiffusionConfig(str(checkpoint("flux1")), components={"text_encoder_2": None}))
 
 
 @full

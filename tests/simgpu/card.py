@@ -58,6 +58,7 @@ class Card:
     highest: int = 0  # since the log was last taken
     streams: Streams = field(default_factory=Streams)
     pinned: dict[int, int] = field(default_factory=dict)  # the lengths of registered host memory, by address
+    most_pinned: int = 0
     rates: dict[str, float] = field(default_factory=lambda: dict(_FLOPS_PER_SECOND))
     log: list[Kernel | Wait | Mark] = field(default_factory=list)
     triton_forms: set[str] = field(default_factory=set)  # each would have been compiled when it was first launched

@@ -90,6 +90,10 @@ class WithValues(DiffusionModelRunner):
         return sum(card.pinned.values())
 
     @collective
+    def most_pinned_bytes(self):
+        return card.most_pinned
+
+    @collective
     def peak_bytes(self):
         return torch.cuda.max_memory_allocated()
 

@@ -119,6 +119,7 @@ class Cudart:
 
     def cudaHostRegister(self, address, length, flags):
         card.pinned[address] = length
+        card.most_pinned = max(card.most_pinned, sum(card.pinned.values()))
         return 0
 
     def cudaHostUnregister(self, address):

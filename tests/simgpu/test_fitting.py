@@ -33,17 +33,30 @@ def assert_fits(counts, gpu_gb):
         pytest.param("wan-1.3b", 12, {}, 21, marks=full),
         pytest.param("wan-a14b", 24, {"num_inference_steps": 6}, 27, marks=full),
         pytest.param("wan-a14b", 80, HD, 0, marks=full),
-        pytest.param("qwen-image-2.1", 24, square(2048), 17, marks=full),
+        pytest.param("qwen-image-2.1", 24, square(2048), 11, marks=full),
     ],
     ids=lambda value: "" if isinstance(value, dict) else value,
 )
 def test_with_no_options(name, gpu_gb, arguments, streamed, tmp_path):
     with simulated_engine(write_published(name, tmp_path / name), gpu_gb) as client:
         counts = count_request(client, **arguments)
+        (most_pinned,) = client.collective_rpc("most_pinned_bytes")
     assert_fits(counts, gpu_gb)
     assert counts["streamed_blocks"] == streamed
+    assert most_pinned <= (counts["host_gib"] + 0.01) * GIB
     if not streamed and name != "wan-a14b":  # whose steady step may be the one at which the experts change
         assert counts["uploaded_gb_per_step"] == 0
+
+
+@full
+@pytest.mark.parametrize(("output_type", "room"), [("pil", 0), ("latent", -GIB)], ids=["decode", "forward"])
+def test_blocks_give_way_if_there_is_less_room_than_was_planned(output_type, room, tmp_path):
+    with simulated_engine(write_published("klein-9b", tmp_path / "klein"), 24) as client:
+        client.collective_rpc("leave_room", args=(room,))  # another program has come
+        first, again = (count_request(client, output_type=output_type) for _ in range(2))
+        assert (first["error"], again["error"], again["steps_begun"]) == (None, None, 4)
+        assert 0 < first["streamed_blocks"] == again["streamed_blocks"] < 16
+        assert count_request(client, output_type="latent", **square(64))["streamed_blocks"] == 0
 
 
 @full

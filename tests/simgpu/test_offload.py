@@ -233,6 +233,8 @@ def test_int8_and_gguf(options, tmp_path_factory, tmp_path):
     with start(model, offload="blocks", quantization="int8", components={"transformer": file}, **options) as client:
         assert_close(client.generate(**call).frames, oracle(reference, **call))
         take_report(client)
+        client.sleep()
+        assert client.collective_rpc("allocated_bytes")[0] < 2**13
 
 
 @full
@@ -278,3 +280,9 @@ def test_a_host_that_is_short_too(model, monkeypatch, capfd):
         assert client.stats()["memory_plan"]["offload"] == "none"
         assert_close(media(client.generate("a fox", seed=0, **SMALL)), oracle(model, "a fox", seed=0, **SMALL))
     assert "nothing is offloaded, though the GPU is short of room" in capfd.readouterr().err
+
+
+@full
+def test_offload_that_only_a_low_utilization_causes_is_warned_of(model, capfd):
+    start(model, gpu_memory_utilization=utilization_for(model, streamed=4), **PLAIN).close()
+    assert "only gpu_memory_utilization makes this model offload" in capfd.readouterr().err

@@ -9,13 +9,13 @@ import torch
 from cachetools import LRUCache
 from torch import nn
 
+from calotype.config import is_encoder
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.lora_files import fingerprint
 from calotype.layers.lora import Changes, Update, apply_updates, updates_of
 from calotype.loader.components import Loader
 from calotype.loader.layouts import table_of
 from calotype.loader.lora.converter import Converter
-from calotype.loader.lora.keys import is_encoder
 from calotype.loader.lora.matching import Adaptable
 from calotype.loader.lora.reading import LoRA, read_lora
 from calotype.request import LoRAFile
@@ -28,7 +28,6 @@ class _Held:
     changes: Changes
     warnings: list[str]
     adapts_encoders: bool
-    nbytes: int
     last_updates: dict[float, list[Update]] = field(default_factory=dict)
     """At the scale that it last had. A DoRA's take a pass over all its layers' weights to make."""
 
@@ -50,6 +49,7 @@ class LoRACache:
         self._converter = converter
         self._models: dict[str, Adaptable] = {}
         self._loaded: LRUCache[tuple[str, str | None], _Held] = LRUCache(loader.config.max_loras)
+        self._sizes: dict[tuple[str, str | None], int] = {}  # apart, because reading `_loaded` counts as a use
         self._applied = contextlib.ExitStack()
         self._warnings: list[str] = []
         self.active: tuple[LoRAFile, ...] = ()
@@ -74,10 +74,11 @@ class LoRACache:
         """Let go of the files, and of the models' tensors, which may then move."""
         self.activate(())
         self._loaded.clear()
+        self._sizes = {}
         self._models = {}
 
     def held_bytes(self) -> int:
-        return sum(lora.nbytes for lora in self._loaded.values())
+        return sum(self._sizes.values())
 
     def read(self, file: LoRAFile, device: torch.device) -> LoRA:
         """For models that compute on `device`. Its warnings name the file, and have been logged."""
@@ -118,6 +119,7 @@ class LoRACache:
                 for place, change in placed:
                     dtype = self._loader.dtype if place.is_opaque else place.dtype
                     changes.append((place, change.to(place.device, dtype if place.layer else torch.float32)))
-            size = sum(change.nbytes for _, change in changes)
-            self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)), size)
+            self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)))
+            sizes = self._sizes | {key: sum(change.nbytes for _, change in changes)}
+            self._sizes = {own: sizes[own] for own in self._loaded}
         return self._loaded[key]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from calotype.config import is_encoder
 from calotype.loader.names import flat
 
 DENOISER = ""
@@ -62,10 +63,6 @@ class FileLayer:
     layer: str
     stem: str
     keys: dict[str, str] = field(default_factory=dict)
-
-
-def is_encoder(component: str) -> bool:
-    return component.startswith("text_encoder")
 
 
 def split_prefix(key: str, components: Collection[str]) -> tuple[str, str]:

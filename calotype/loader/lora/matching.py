@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from calotype.config import is_encoder
 from calotype.layers.changes import Change
 from calotype.layers.places import Place, places_of
 from calotype.loader.lora.converter import Converter, trace
-from calotype.loader.lora.keys import DENOISER, FileLayer, is_encoder
+from calotype.loader.lora.keys import DENOISER, FileLayer
 from calotype.loader.lora.parts import count_rows
 from calotype.loader.names import NameTable, OwnNames, Section, Sections
 

@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from calotype.layers.linear import frozen
+from calotype.layers.quant import PackedLinear
 from calotype.loader.assembly import role_of
 from calotype.loader.quantiser import Role
+from calotype.memory.host import pinned_copy
 from calotype.memory.movable import bytes_of
 from calotype.memory.plan import Footprint, Placement
 
@@ -44,6 +48,17 @@ def _own_bytes(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
 
 
+def _pin(denoiser: nn.Module) -> None:
+    """diffusers would round each size up to a power of two, and leave a block's buffers on the GPU."""
+    for layer in denoiser.modules():
+        if isinstance(layer, PackedLinear):
+            for name, buffer in list(layer.named_buffers()):
+                setattr(layer, name, frozen(buffer))
+    for parameter in denoiser.parameters():
+        if parameter.numel():
+            parameter.data = pinned_copy(parameter)
+
+
 class GroupOffloader:
     """The components `names` of `parts` are on the host already."""
 
@@ -53,11 +68,11 @@ class GroupOffloader:
         self._parts = parts
         self._names = names
         for name in names:
-            # An encoder runs once a request, which is not worth keeping it pinned for.
-            options = {"offload_type": "leaf_level", "low_cpu_mem_usage": True}
-            if role_of(name) is not Role.ENCODER:
-                options = {"offload_type": "block_level", "num_blocks_per_group": 1}
-            apply_group_offloading(parts[name], device, use_stream=True, **options)
+            grouping: dict[str, Any] = {"offload_type": "leaf_level"}
+            if role_of(name) is not Role.ENCODER:  # which runs once a request, and is not worth keeping pinned
+                grouping = {"offload_type": "block_level", "num_blocks_per_group": 1}
+                _pin(parts[name])
+            apply_group_offloading(parts[name], device, use_stream=True, low_cpu_mem_usage=True, **grouping)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:

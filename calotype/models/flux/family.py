@@ -29,7 +29,7 @@ class Flux(SegmentFamily):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.load_transformer(loader, FluxTransformer, FluxConfig)
-        if loader.wants("text_encoder") and loader.wants("text_encoder_2"):  # a prompt needs both
+        if loader.wants("text_encoder"):
             self.clip_tokenizer = loader.tokenizer("tokenizer")
             self.t5_tokenizer = loader.tokenizer("tokenizer_2")
             self.text_encoder = loader.model("text_encoder")

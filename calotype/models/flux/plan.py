@@ -97,6 +97,8 @@ class _Flux1Planner(SegmentPlanner[A]):
         self._model = self.checkpoint.settings(FluxConfig, "transformer")
         self.heads = self._model.num_attention_heads
         self.text_width = self._model.joint_attention_dim
+        if len(self.checkpoint.left_out) == 1:
+            raise InvalidRequestError("a prompt needs text_encoder and text_encoder_2, so leave out both or neither")
 
     def parameters(self) -> dict[str, Parameter]:
         any_sigmas = checks.list_of(checks.number(), self.config.max_steps, "max_steps")
