@@ -71,9 +71,8 @@ def _require_room(plan: MemoryPlan, footprint: Footprint, room: int, config: Dif
     advice = "free the GPU of other programs, or pass device='cpu'"
     if any(placement.on_gpu <= room for placement in placements(footprint, "auto")):
         advice = "pass offload='auto'"
-    raise InvalidRequestError(
-        f"with offload={config.offload!r} the weights take {gib(needed)} of the GPU, which has {gib(room)} free; {advice}"
-    )
+    figures = f"the weights take {gib(needed)} of the GPU, which has {gib(room)} free"
+    raise InvalidRequestError(f"with offload={config.offload!r} {figures}; {advice}")
 
 
 def _fits_by_default(loader: Loader, forecast: Forecast) -> bool:

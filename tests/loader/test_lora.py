@@ -96,7 +96,7 @@ def test_the_cache_drops_the_least_recently_used_and_knows_its_size(tmp_path):
     model = checkpoint(KLEIN)
     transformer = load_stock(model).transformer
     cache = LoRACache(loader_of(Checkpoint(model), max_loras=2), lambda: {"transformer": transformer}, lambda: None)
-    files = [resolve_loras(make_lora(model, tmp_path / f"{seed}.safetensors", seed)) for seed in range(3)]
+    files = [resolve_loras(make_lora(model, tmp_path / f"{seed}.safetensors", seed), 1) for seed in range(3)]
     sizes = []
     with mock.patch.object(cache, "read", wraps=cache.read) as read:
         for index in (0, 1, 0, 2, 0):

@@ -234,7 +234,7 @@ def test_int8_and_gguf(options, tmp_path_factory, tmp_path):
         assert_close(client.generate(**call).frames, oracle(reference, **call))
         take_report(client)
         client.sleep()
-        assert client.collective_rpc("allocated_bytes")[0] < 2**13
+        assert client.collective_rpc("allocated_bytes")[0] < 2**14  # the last batch's indices stay
 
 
 @full
