@@ -8,26 +8,30 @@ from collections.abc import Callable
 from importlib import metadata
 
 from calotype import __version__
-from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_number
+from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_integer, positive_number
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError, describe
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "numpy", "pyzmq", "msgspec")
+_SIZES = ("height", "width", "num_frames")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-gb", type=positive_number, metavar="N", help="plan for a GPU of this advertised size")
+    for name in _SIZES:
+        parser.add_argument(flag_of(name), type=positive_integer, metavar="N", help="of the request to plan for")
     add_engine_options(parser, needs_model=False)
 
 
 def run(parsed: argparse.Namespace) -> int:
     options = engine_options(parsed)
+    size = {name: value for name in _SIZES if (value := getattr(parsed, name))}
     if parsed.model is not None:
         from calotype.cli import fit
 
-        return fit.report(DiffusionConfig.from_options(parsed.model, **options), parsed.gpu_gb)
-    if options or parsed.gpu_gb:
-        raise InvalidRequestError(f"{flag_of(next(iter(options), 'gpu_gb'))} needs a model to plan for")
+        return fit.report(DiffusionConfig.from_options(parsed.model, **options), parsed.gpu_gb, size)
+    if options or size or parsed.gpu_gb:
+        raise InvalidRequestError(f"{flag_of(next(iter(options | size), 'gpu_gb'))} needs a model to plan for")
     return _check_machine()
 
 

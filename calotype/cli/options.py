@@ -51,7 +51,7 @@ def _component(text: str) -> tuple[str, str | None]:
     name, _, source = text.partition("=")
     if not name or not source:
         raise argparse.ArgumentTypeError(f"expected NAME=PATH, not {text!r}")
-    return name, None if source == "none" else source
+    return name, None if source.lower() == "none" else source
 
 
 def flag_of(name: str) -> str:

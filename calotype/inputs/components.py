@@ -37,7 +37,8 @@ def find_component(
 def _download(name: str, source: str, variant: str | None, revision: str | None, hub: OpenRepository) -> Path:
     repo_id, inside = split_name(source.removesuffix("/"))
     if not HUB_ID.fullmatch(repo_id):
-        raise InvalidRequestError(f"{source}, which is given as the {name}, does not exist")
+        hint = "; to leave an encoder out, pass None and not a string" if source.lower() == "none" else ""
+        raise InvalidRequestError(f"{source}, which is given as the {name}, does not exist{hint}")
     if not is_gguf(source):
         refuse_other_format(source)
     repository = hub(repo_id, revision)

@@ -97,11 +97,15 @@ def open_gguf(path: Path) -> Any:
     except ImportError as error:
         raise InvalidRequestError(f"{path} needs the gguf package: pip install 'calotype[gguf]'") from error
     try:
-        return gguf.GGUFReader(path)
+        reader = gguf.GGUFReader(path)
     except (ValueError, IndexError, KeyError, OSError) as error:
         if is_shortage(error):
             raise
-        raise InvalidRequestError(f"{path} is damaged or no GGUF file ({error}); download it again") from error
+        message = f"{path} is damaged, cut short or no GGUF file ({error}); download it again"
+        raise InvalidRequestError(message) from error
+    if reader.byte_order != "I":
+        raise InvalidRequestError(f"{path} is for machines of the other byte order; get the usual file")
+    return reader
 
 
 def open_safetensors(path: Path, framework: str = "numpy") -> Any:

@@ -77,7 +77,7 @@ class Assembly:
         first = next(iter(loaded.values()), None)
         for name in names:
             own = loaded.get(name, first)
-            is_same = own is first or own is None or first is None or torch.equal(own.to(first.device), first)
+            is_same = own is first or own is None or first is None or _have_equal_values(own, first)
             path, _, attribute = name.rpartition(".")
             setattr(self._model.get_submodule(path), attribute, first if is_same else own)
         return [] if loaded else names
@@ -100,6 +100,10 @@ class Assembly:
         if is_of_transformers(type(self._model)) and self._weights.dtype != torch.float16:
             return False
         return not set(self._model._keep_in_fp32_modules or ()).isdisjoint(name.split("."))
+
+
+def _have_equal_values(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.is_meta or torch.equal(tensor.to(other.device), other)
 
 
 def is_of_transformers(stock: type) -> bool:

@@ -1,13 +1,13 @@
 """Building a family without its weights, to learn what they will take."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from calotype.loader.components import Loader, explaining_failure
-from calotype.loader.stand_ins import BlankWeights
+from calotype.loader.stand_ins import BlankWeights, HeaderWeights
 from calotype.loader.weights import Weights
 
 
@@ -19,7 +19,7 @@ class BlankLoader(Loader):
     _stock_modules: dict[nn.Module, tuple[str, str]] = field(default_factory=dict)
 
     @classmethod
-    def like(cls, loader: Loader) -> "BlankLoader":
+    def like(cls, loader: Loader) -> Self:
         return cls(
             loader.checkpoint,
             loader.config,
@@ -39,8 +39,11 @@ class BlankLoader(Loader):
         return own | self._stock_modules
 
     def open_weights(self, component: str) -> Weights:
-        self._weights[component] = self._open(BlankWeights, component)
+        self._weights[component] = self._open(self._source_of(component), component)
         return self._weights[component]
+
+    def _source_of(self, component: str) -> type[Weights]:
+        return BlankWeights
 
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
         with explaining_failure(self.checkpoint.locate(component)):
@@ -53,3 +56,16 @@ class BlankLoader(Loader):
 
     def warn(self, message: str) -> None:
         """The real load says it."""
+
+
+class CheckingLoader(BlankLoader):
+    """For when no real load follows. It also refuses a single file that is not its component's."""
+
+    def _source_of(self, component: str) -> type[Weights]:
+        return HeaderWeights if self.checkpoint.single_file(component) else BlankWeights
+
+    def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
+        if file := self.checkpoint.single_file(component):
+            with explaining_failure(file):
+                self.stock_loader(component, dtype).check_header()
+        return super().model(component, dtype)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from calotype.config import is_encoder
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.weight_files import is_gguf
@@ -100,7 +101,10 @@ class ComponentFiles:
         if any(re.search(r"\.(lora_|lokr_)", name) for name in self.stored.headers):
             advice = "it is a LoRA, so pass it as lora or merged_lora"
         elif self._is_replaced:
-            advice = f"it cannot be this checkpoint's {self.component}{resemblance(self.stored.headers)}"
+            hint = resemblance(self.stored.headers)
+            if is_encoder(self.component):
+                hint = hint.replace("a text encoder", "another text encoder")
+            advice = f"it cannot be this checkpoint's {self.component}{hint}"
         return InvalidRequestError(f"{self.where} {complaint}; {advice}")
 
     def lacks(self, name: str) -> Exception:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.layers.linear import weight_slices
 from calotype.layers.packing import Format
+from calotype.layers.quant import PackedLinear
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.stored import Where
 from calotype.loader.weights import Weights
@@ -39,6 +41,21 @@ class BlankWeights(Weights):
 
     def warn_of_unused(self, warn: Warn) -> None:
         pass
+
+
+class HeaderWeights(Weights):
+    """For the meta device. Names and shapes are checked as in a real load, and no value is read."""
+
+    def load_into(self, model: nn.Module) -> None:
+        for piece in weight_slices(model):
+            self._claim(piece.name, piece.shape)
+        for layer in model.modules():
+            if isinstance(layer, PackedLinear):
+                for part in layer.parts:
+                    self._claim(f"{part.name}.weight", part.shape)
+
+    def _read(self, name: str, where: Where) -> Tensor:
+        return torch.empty(self._shape_of(name), device=self.device)[where]
 
 
 class GivenWeights(Weights):

@@ -15,7 +15,7 @@ from calotype.loader.assembly import Assembly, is_of_transformers, role_of
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.names import OwnNames, list_names
 from calotype.loader.quantiser import Quantiser, Role
-from calotype.loader.stand_ins import BlankWeights, GivenWeights
+from calotype.loader.stand_ins import BlankWeights, GivenWeights, HeaderWeights
 from calotype.loader.weights import Weights
 
 _CPU = torch.device("cpu")
@@ -68,7 +68,7 @@ class StockLoader:
         files.warn_of_unused(self.warn)
         model = self._empty_model()
         names = _names_in(files.shapes, model)
-        if len(names) < min(len(model.state_dict()), len(files.shapes)):
+        if _has_other_names(files, names, model):
             if is_plain:  # the library knows how it has renamed its layers since
                 return self._from_tensors(self._from_folder(files, _CPU).state_dict(), files, model)
             if converter := _converter(self.stock):
@@ -86,6 +86,18 @@ class StockLoader:
         names |= {own: name for own, name in _names_in(weights.stored_names(), model).items() if own in names}
         self._fill(model, weights, names)
         return model
+
+    def check_header(self) -> None:
+        """On the meta device, refuse a single file that `load` would refuse for its names or shapes."""
+        weights = self._weights(HeaderWeights)
+        files = weights.files
+        model = self._empty_model()
+        names = _names_in(files.shapes, model)
+        if _has_other_names(files, names, model) and (converter := _converter(self.stock)):
+            blanks = {name: torch.empty(files.stored.headers[name].shape, device="meta") for name in files.own_names}
+            self._from_tensors(_converted(blanks, converter, model, files), files, model)
+        else:
+            self._assemble(model, weights, names, files)
 
     def _is_usual_folder(self) -> bool:
         return self.checkpoint.single_file(self.component) is None and self.checkpoint.entry(self.component) is not None
@@ -144,13 +156,9 @@ class StockLoader:
     def _convert(self, files: ComponentFiles, converter: Any, model: Any) -> dict[str, Tensor]:
         """By diffusers' converter, for names that no table has. It returns views, and drops what it does not know."""
         stored = {name: self._read_for_converter(files, name) for name in files.own_names}
-        try:
-            converted = converter(checkpoint=dict(stored), config=model.config)
-        except KeyError as error:
-            raise files.lacks(error.args[0]) from error
-        tensors = {name: converted[name] for name in model.state_dict() if name in converted}
+        tensors = _converted(stored, converter, model, files)
         if sum(map(torch.numel, tensors.values())) < sum(map(torch.numel, stored.values())):
-            kept = {converted[name].untyped_storage().data_ptr() for name in tensors}
+            kept = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
             gone = [name for name, tensor in stored.items() if tensor.untyped_storage().data_ptr() not in kept]
             self.warn(
                 f"diffusers' converter does not use all of {files.where}; what it drops is among {list_names(gone)}"
@@ -184,6 +192,20 @@ def _names_in(stored: Collection[str], model: Any) -> dict[str, str]:
     """By the model's own name of a tensor, the one among `stored`."""
     own_names = OwnNames(model.state_dict())
     return {own: name for name in stored if (own := own_names.find(name))}
+
+
+def _has_other_names(files: ComponentFiles, matched: Mapping[str, str], model: Any) -> bool:
+    return len(matched) < min(len(model.state_dict()), len(files.shapes))
+
+
+def _converted(stored: Mapping[str, Tensor], converter: Any, model: Any, files: ComponentFiles) -> dict[str, Tensor]:
+    try:
+        converted = converter(checkpoint=dict(stored), config=model.config)
+    except KeyError as error:
+        raise files.lacks(error.args[0]) from error
+    except IndexError as error:  # it has looked for the last of some blocks
+        raise files.misfit("lacks the model's blocks") from error
+    return {name: converted[name] for name in model.state_dict() if name in converted}
 
 
 def _converter(stock: Any) -> Any:

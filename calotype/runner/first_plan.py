@@ -1,5 +1,6 @@
 """The plan with which a GPU worker starts, and the refusal of a model that fits in no way."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from calotype.config import DiffusionConfig
@@ -38,10 +39,9 @@ def make_first_plan(loader: Loader, forecast: Forecast, replica: Group) -> First
 
     loader.announce(summary(plan, footprint))
     if not plan.fits:
-        loader.warn(
-            f"a request of the default size may need {gib(plan.peak)}, and the plan may use {gib(budget)} of this GPU; "
-            "smaller ones may work"
-        )
+        figures = f"may need {gib(plan.peak)}, and the plan may use {gib(budget)} of this GPU"
+        advice = "with offload='auto' it fits" if _fits_with_auto(config, forecast, budget) else "smaller ones may work"
+        loader.warn(f"a request of the default size {figures}; {advice}")
     elif usual and usual.tiled:
         loader.warn("a request of the default size fits this GPU only with vae_tiling=True")
     if config.offload == "auto" and plan.placement.offload != "none" and _fits_by_default(loader, forecast):
@@ -73,6 +73,13 @@ def _require_room(plan: MemoryPlan, footprint: Footprint, room: int, config: Dif
         advice = "pass offload='auto'"
     figures = f"the weights take {gib(needed)} of the GPU, which has {gib(room)} free"
     raise InvalidRequestError(f"with offload={config.offload!r} {figures}; {advice}")
+
+
+def _fits_with_auto(config: DiffusionConfig, forecast: Forecast, budget: int) -> bool:
+    if config.offload == "auto":  # which would offload, if the host had room
+        return False
+    plan, _ = forecast.first_plan(dataclasses.replace(config, offload="auto"), budget)
+    return plan.fits
 
 
 def _fits_by_default(loader: Loader, forecast: Forecast) -> bool:

@@ -112,13 +112,18 @@ class PipelineForecast:
 Forecast = NativeForecast | PipelineForecast
 
 
-def make_forecast(loader: Loader, planner_class: type[Planner]) -> Forecast:
-    """For the rank, dtype and quantisation of `loader`, whose device is not touched."""
-    blank = BlankLoader.like(loader)
+def make_forecast(blank: BlankLoader, planner_class: type[Planner]) -> Forecast:
+    """For the rank, dtype and quantisation of `blank`."""
     family_class = import_class(planner_class.family, Family)
     if issubclass(family_class, NativeFamily):
         return _of_native(family_class(blank), blank, planner_class)
     return _of_pipeline(family_class, blank)
+
+
+def usual_request(planner: Planner, **arguments: int) -> DiffusionRequest:
+    """The heaviest usual request, planned. `arguments` may give it another size."""
+    request = own_request(planner, "usual", planner.heavy_arguments() | arguments, USUAL_SIDE, export)
+    return planner.without_limits().plan(request, tensors.read_array)
 
 
 def workload_of(request: DiffusionRequest, config: DiffusionConfig) -> Workload:
@@ -174,10 +179,9 @@ def _tile_area(vae: Any) -> int | None:
 
 
 def _usual_workload(planner_class: type[Planner], loader: Loader) -> Workload:
-    planner = planner_class(loader.checkpoint, loader.config).without_limits()
-    request = own_request(planner, "usual", planner.heavy_arguments(), USUAL_SIDE, export)
+    planner = planner_class(loader.checkpoint, loader.config)
     try:
-        return workload_of(planner.plan(request, tensors.read_array), loader.config)
+        return workload_of(usual_request(planner), loader.config)
     except InvalidRequestError:  # the family needs more than a prompt and a picture
         return _ONE_PICTURE
 

@@ -9,6 +9,7 @@ from typing import Any
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.inputs.planner import Planner
+from calotype.loader.blank import BlankLoader
 from calotype.loader.components import Loader
 from calotype.logs import get_logger
 from calotype.memory import host
@@ -25,6 +26,7 @@ from calotype.runner.parallel import Group
 logger = get_logger(__name__)
 
 _FIRST_SURPLUS = 0.05  # of the budget
+_NAMED_OFFLOADS = ("encoders", "blocks")
 
 
 class Residency:
@@ -64,7 +66,7 @@ class Residency:
     def figures(self) -> dict[str, Any]:
         return {"offload": "none"}
 
-    def explain_shortage(self, request_id: str) -> str:
+    def explain_shortage(self, request_id: str = "") -> str:
         """The end of an out-of-memory error."""
         return ""
 
@@ -72,16 +74,14 @@ class Residency:
 def plan_residency(loader: Loader, planner_class: type[Planner], replica: Group) -> Residency:
     """Before any weight is loaded. All ranks of the `replica` must call it."""
     config = loader.config
-    must_offload = config.offload in ("encoders", "blocks")
     if loader.device.type != "cuda":
-        if must_offload:
-            raise InvalidRequestError(f"offload={config.offload!r} needs a GPU, and this engine runs on the CPU")
+        refuse_offload_on_cpu(config)
         return Residency()
     loader.announce("planning memory")
     try:
-        forecast = make_forecast(loader, planner_class)
+        forecast = make_forecast(BlankLoader.like(loader), planner_class)
     except Exception as error:  # a family from outside may need values as it is built
-        if must_offload:
+        if config.offload in _NAMED_OFFLOADS:
             message = f"offload={config.offload!r} needs a memory plan, which failed: {error}"
             raise InvalidRequestError(message) from error
         logger.warning("nothing will be offloaded, because the model's memory cannot be planned: %s", error)
@@ -89,6 +89,11 @@ def plan_residency(loader: Loader, planner_class: type[Planner], replica: Group)
         return Residency()
     kind = _NativeResidency if isinstance(forecast, NativeForecast) else _PipelineResidency
     return kind(config, forecast, make_first_plan(loader, forecast, replica))
+
+
+def refuse_offload_on_cpu(config: DiffusionConfig) -> None:
+    if config.offload in _NAMED_OFFLOADS:
+        raise InvalidRequestError(f"offload={config.offload!r} needs a GPU, and this engine runs on the CPU")
 
 
 class _PlannedResidency(Residency):
@@ -112,7 +117,7 @@ class _PlannedResidency(Residency):
             "budget_bytes": self._plan.budget,
         }
 
-    def explain_shortage(self, request_id: str) -> str:
+    def explain_shortage(self, request_id: str = "") -> str:
         on_gpu = self._plan.placement.on_gpu
         return f"The weights take {gib(on_gpu)} of the GPU's {gib(self._room)}{self._remedy(request_id)}"
 

@@ -35,6 +35,7 @@ from calotype.logs import get_logger
 from calotype.models.base.family import NativeFamily
 from calotype.outputs import handles_of
 from calotype.plugins import import_class
+from calotype.runner.faults import sentences
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.parallel import CollectiveError
 from calotype.runner.pipeline_runner import PipelineRunner
@@ -131,7 +132,8 @@ def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, An
         return runner.allocate_pool(num_pages)
     except torch.OutOfMemoryError as error:
         size = f"{num_pages} K/V pages ({num_pages * runner.kv_backend.page_bytes() / 2**30:.2f} GiB)"
-        raise InvalidRequestError(f"{size} do not fit beside the weights; set a smaller kv_cache_pages") from error
+        refusal = f"{size} do not fit beside the weights; set a smaller kv_cache_pages"
+        raise InvalidRequestError(sentences(refusal, runner.residency.explain_shortage())) from error
 
 
 def _handles(message: Message) -> list[TensorHandle]:

@@ -36,6 +36,7 @@ class ImageRequest(BaseModel):
     negative_prompt: str | None = None
     output_resolution: int | None = None
     strength: float | None = Field(None, gt=0, le=1)
+    vae_tiling: bool | None = None
     priority: int | None = None
     lora: str | None = Field(None, description="One of the names that /v1/models lists.")
     lora_scale: Scale | None = None
@@ -48,7 +49,7 @@ class ImageRequest(BaseModel):
         return {name: value for name, value in body.items() if value is not None}
 
 
-# Only numbers and prompts: the client would take a string under some other names as a path.
+# Only numbers, flags and prompts: the client would take a string under some other names as a path.
 PASSED_ON = {
     "seed",
     "num_inference_steps",
@@ -57,6 +58,7 @@ PASSED_ON = {
     "negative_prompt",
     "output_resolution",
     "strength",
+    "vae_tiling",
     "priority",
 }
 

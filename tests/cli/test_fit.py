@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from calotype.cli import main
 from tests.simgpu.published import write_published
@@ -15,10 +16,14 @@ from tests.support.hub import files_of, serving
 from tests.support.quantising import saved_as_gguf
 
 KLEIN = "flux2-klein"
+HD = ["--height", 704, "--width", 1280, "--num-frames", 121]
 
 
 def parsed(text):
-    return dict(re.findall(r"(?m)^(\S+(?: \S+)?)  +(.*)$", text))
+    lines = {}
+    for name, rest in re.findall(r"(?m)^(\S+(?: \S+)?)  +(.*)$", text):
+        lines[name] = f"{lines[name]}\n{rest}" if name in lines else rest
+    return lines
 
 
 def doctor(capsys, *arguments):
@@ -34,15 +39,20 @@ def test_the_plan_for_a_card_that_is_not_here(capsys, tmp_path):
     assert lines["or"].startswith("with --quantization fp8 it fits, offloading the encoders (")
 
     status, lines = doctor(capsys, model, "--gpu-gb", 16, "--offload", "none", "--quantization", "int8")
-    assert (status, lines["verdict"]) == (1, "a request of the default size does not fit")
-    assert lines["or"].startswith("with --offload auto it fits")
+    assert (status, lines["verdict"]) == (1, "it does not fit")
+    assert "with --offload auto it fits" in lines["or"]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "arguments", "line", "text"),
     [
-        ("wan-1.3b", ["--gpu-gb", 8], "verdict", "a request of the default size needs vae_tiling=True"),
+        ("wan-1.3b", ["--gpu-gb", 8], "verdict", "it fits only with vae_tiling=True"),
+        ("wan-1.3b", ["--gpu-gb", 8], "or", "fp8 it fits only with vae_tiling=True"),
+        ("wan-5b", ["--gpu-gb", 24], "request", "832x480, 81 frames"),
+        ("wan-5b", ["--gpu-gb", 16, *HD], "offload", "27 of 30 blocks"),
+        ("wan-5b", ["--gpu-gb", 12, *HD], "or", "--gpu-memory-utilization 1 it fits only with vae_tiling=True"),
+        ("klein-9b", ["--gpu-gb", 16, "--height", 256, "--width", 256], "offload", "13 of 32 blocks"),
         ("wan-a14b", ["--gpu-gb", 80], "offload", "the encoders and the idle expert"),
         ("klein-9b", ["--gpu-gb", 24, "--component", "text_encoder=none"], "offload", "nothing"),
         ("klein-9b", ["--gpu-gb", 24, "--tensor-parallel-size", 2], "weights", "blocks 8.1 GiB"),
@@ -57,6 +67,35 @@ def test_options_change_the_plan(name, arguments, line, text, capsys, tmp_path):
 def test_flags_without_a_model_are_refused(capsys):
     assert main(["doctor", "--gpu-gb", "8"]) == 1
     assert "--gpu-gb needs a model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", [[], ["--family", "diffusers"]], ids=["native", "adapter"])
+def test_a_file_that_the_engine_would_refuse_is_refused(family, capsys, tmp_path):
+    def refusal(component, tensors):
+        file = saved(tensors, tmp_path / "given.safetensors")
+        arguments = [str(checkpoint(KLEIN)), "--gpu-gb", "8", "--component", f"{component}={file}", *family]
+        return main(["doctor", *arguments]) and capsys.readouterr().err
+
+    transformer = weights_of(checkpoint(KLEIN), "transformer")
+    encoder = weights_of(checkpoint(KLEIN), "text_encoder")
+    assert not refusal("transformer", transformer)
+    assert not refusal("text_encoder", encoder)
+    assert "the file is for Wan" in refusal("transformer", weights_of(checkpoint("wan"), "transformer"))
+    assert "proj_out.weight of shape" in refusal("transformer", transformer | {"proj_out.weight": torch.ones(3, 5)})
+    assert "for another text encoder" in refusal("text_encoder", weights_of(checkpoint("wan"), "text_encoder"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu-gb", "8", "--merged-lora", "absent.safetensors"], "the LoRA absent.safetensors does not exist"),
+        (["--gpu-gb", "8", "--height", "64", "--family", "diffusers"], "--height changes the plan only for a native"),
+        (["--device", "cpu", "--offload", "blocks"], "offload='blocks' needs a GPU"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(arguments, message, capsys):
+    assert main(["doctor", str(checkpoint(KLEIN)), *arguments]) == 1
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["ComfyUI int8", pytest.param("GGUF", marks=pytest.mark.full)])

@@ -170,6 +170,7 @@ def test_a_replacement_of_another_class_needs_the_adapter(tmp_path):
         ({"components": {"transfomer": "."}}, "unknown component 'transfomer'; did you mean 'transformer'"),
         ({"components": {"vae": 3}}, r"components\['vae'\] must be a non-empty string"),
         ({"components": {"vae": None}}, "only a text encoder can be left out"),
+        ({"components": {"text_encoder": "none"}}, "to leave an encoder out, pass None"),
         ({"quantization": "nf4"}, "quantization must be one of fp8, int8, not 'nf4'"),
         ({"components": ["vae"]}, "components must be a dict"),
         ({"merged_lora": "/absent.safetensors"}, "the LoRA /absent.safetensors does not exist"),

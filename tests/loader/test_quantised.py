@@ -3,6 +3,7 @@
 import sys
 from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
 from torch.nn import functional as F
@@ -174,6 +175,12 @@ def test_what_is_wrong_with_a_gguf_file_is_named(tmp_path, monkeypatch):
             replaced(KLEIN, "transformer", tmp_path / name)
     with pytest.raises(calotype.InvalidRequestError, match=r"several GGUF files; add the name of one: Q8_0\.gguf, "):
         replaced(KLEIN, "transformer", tmp_path)
+    swapped = gguf.GGUFWriter(tmp_path / "swapped.gguf", "flux", endianess=gguf.GGUFEndian.BIG)
+    swapped.write_header_to_file()
+    swapped.write_kv_data_to_file()
+    swapped.close()
+    with pytest.raises(calotype.InvalidRequestError, match="machines of the other byte order"):
+        replaced(KLEIN, "transformer", tmp_path / "swapped.gguf")
     other, _ = saved_as_gguf(
         {"token_embd.weight": torch.ones(8, 32)}, tmp_path / "b.gguf", lambda name: "F16", "qwen3vl"
     )

@@ -199,6 +199,13 @@ def test_callers_who_bring_embeddings_need_no_encoder(family, options, tmp_path)
         assert_close(media(client.generate(**call)), oracle(checkpoint(family), **call))
 
 
+@full
+def test_a_pipeline_that_cannot_do_with_one_of_its_encoders_refuses_a_prompt():
+    client = calotype.Client(checkpoint("sdxl"), components={"text_encoder": None})
+    with client, pytest.raises(calotype.InvalidRequestError, match="so the request needs prompt_embeds"):
+        client.generate("a fox", height=64, width=64, num_inference_steps=2)
+
+
 def test_flux_takes_both_encoders_or_neither():
     with pytest.raises(calotype.InvalidRequestError, match="leave out both or neither"):
         calotype.engine.DiffusionEngine(DiffusionConfig(str(checkpoint("flux1")), components={"text_encoder_2": None}))

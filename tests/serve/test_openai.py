@@ -29,6 +29,16 @@ def test_generation_equals_the_python_client(server):
         assert not opened(entry.b64_json).info
 
 
+def test_a_caller_can_tile_the_decode(server):
+    cache(server, "a fox")
+    extras = {"seed": 7, "num_inference_steps": 1, "vae_tiling": True}
+    made = server.openai.images.generate(prompt="a fox", size="320x64", extra_body=extras)
+    tiled = server.client.generate("a fox", width=320, height=64, **extras).images[0]
+    whole = server.client.generate("a fox", width=320, height=64, **extras | {"vae_tiling": False}).images[0]
+    assert_same(opened(made.data[0].b64_json), tiled)
+    assert tiled.tobytes() != whole.tobytes()
+
+
 def test_auto_size_and_the_reported_seed_make_the_picture_again(server):
     cache(server, "a fox")
     made = server.openai.images.generate(prompt="a fox", size="auto", style=None, n=None)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import calotype
 from benchmarks.simulated import count_request, simulated_engine
 from tests.simgpu.card import GIB, Card
 from tests.simgpu.published import write_published
@@ -46,6 +47,14 @@ def test_with_no_options(name, gpu_gb, arguments, streamed, tmp_path):
     assert most_pinned <= (counts["host_gib"] + 0.01) * GIB
     if not streamed and name != "wan-a14b":  # whose steady step may be the one at which the experts change
         assert counts["uploaded_gb_per_step"] == 0
+
+
+@full
+def test_a_named_mode_that_leaves_no_room_for_the_pool_says_what_helps(tmp_path, capfd):
+    model = write_published("qwen-image-2.1", tmp_path / "qwen")
+    with pytest.raises(calotype.CalotypeError, match=r"do not fit beside the weights.*offload='blocks' frees 12"):
+        simulated_engine(model, 16, offload="encoders").__enter__()
+    assert "with offload='auto' it fits" in capfd.readouterr().err
 
 
 @full

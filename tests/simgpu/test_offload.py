@@ -10,6 +10,7 @@ import torch
 import calotype
 from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.loader.blank import BlankLoader
 from calotype.loader.components import Loader
 from calotype.memory.plan import placements
 from calotype.models.registry import choose_planner
@@ -45,7 +46,7 @@ def utilization_for(model, streamed):
     """The share of an 80 GB card within which the usual request fits if just this many blocks are streamed."""
     folder, config = Checkpoint(model), DiffusionConfig(str(model))
     loader = Loader(folder, config, torch.device("cuda"), torch.float32, Group(), True, print)
-    forecast = make_forecast(loader, choose_planner(folder, config))
+    forecast = make_forecast(BlankLoader.like(loader), choose_planner(folder, config))
     (placement,) = (own for own in placements(forecast.footprint, "auto") if own.on_host and own.streamed == streamed)
     budget = placement.on_gpu + forecast.usual.pages * forecast.page_bytes + forecast.work.bytes_for([forecast.usual])
     card = Card()

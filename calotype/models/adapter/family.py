@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from calotype.errors import GenerationError, InvalidRequestError
+from calotype.errors import CalotypeError, GenerationError, InvalidRequestError, describe
 from calotype.inputs import arguments as checks
 from calotype.loader.components import Loader
 from calotype.loader.lora.converter import Converter
@@ -164,11 +164,15 @@ class DiffusersAdapter(WholeFamily):
             if counter.done > steps_before:
                 raise
             raise InvalidRequestError(f"{signature.pipeline} refuses the request: {error}") from error
-        except (AttributeError, TypeError) as error:
-            if not self._left_out or "NoneType" not in str(error):
+        except (CalotypeError, torch.OutOfMemoryError):
+            raise
+        except (AttributeError, TypeError, RuntimeError) as error:
+            # Only the pipeline knows whether it can read a prompt without an encoder, as SD 3 can without T5.
+            if not self._left_out or arguments.get("prompt") is None or counter.done > steps_before:
                 raise
             raise InvalidRequestError(
-                f"this engine was started without its {self._left_out[0]}, so the request needs embeddings"
+                f"this engine was started without its {self._left_out[0]}, so the request needs prompt_embeds "
+                f"({describe(error)})"
             ) from error
 
         data = _media(result, signature, output_type)
