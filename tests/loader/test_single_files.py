@@ -224,7 +224,7 @@ def test_a_file_that_cannot_be_used_is_named(component, tmp_path):
         "short.safetensors": "is damaged",
         "empty.safetensors": "is damaged",
         "a.ckpt": "holds pickled weights",
-        "a.gguf": "is damaged or no GGUF file",
+        "a.gguf": "is damaged, cut short or no GGUF file",
         "absent.safetensors": "does not exist",
     }.items():
         with pytest.raises(calotype.InvalidRequestError, match=f"{tmp_path / name}.* {message}"):
