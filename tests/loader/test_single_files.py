@@ -251,7 +251,7 @@ print((peak - before) / sum(tensor.nbytes for tensor in model.state_dict().value
 @pytest.mark.full
 def test_loading_takes_no_second_copy(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # as at published sizes, no freed tensor stays in the heap
-    model = checkpoint("flux2-klein", num_attention_heads=16, num_layers=8, num_single_layers=12)
+    model = checkpoint("flux2-klein", num_attention_heads=16, num_layers=16, num_single_layers=24)
     stored, _ = quantised(in_makers_layout("flux2", weights_of(model, "transformer")), "BFL FP8", "blocks")
     file = saved(stored, tmp_path / "large.safetensors")
     for way in ("1", "2", "stock"):
