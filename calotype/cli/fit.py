@@ -118,13 +118,18 @@ class _Fit:
         self._device = torch.device("cuda") if gpu_gb else devices.choose_device(config, rank=0)
         self._dtype = devices.choose_dtype(config, self._device)
         self.is_short = False
-        if gpu_gb and config.device == "cpu":
-            raise InvalidRequestError("--gpu-gb does not go with --device cpu")
-        if self._device.type == "cpu":
-            refuse_offload_on_cpu(config)
-        if size and (self._device.type == "cpu" or not planner.supports_step_execution):
-            raise InvalidRequestError(f"{flag_of(next(iter(size)))} changes the plan only for a native family on a GPU")
+        self._check_flags(size)
         self._request = _planned_request(planner, size)
+
+    def _check_flags(self, size: dict[str, int]) -> None:
+        if self._gpu_gb and self._config.device == "cpu":
+            raise InvalidRequestError("--gpu-gb does not go with --device cpu")
+        is_on_cpu = self._device.type == "cpu"
+        if is_on_cpu:
+            refuse_offload_on_cpu(self._config)
+        if size and (is_on_cpu or not self._planner.supports_step_execution):
+            flag = flag_of(next(iter(size)))
+            raise InvalidRequestError(f"{flag} changes the plan only for a native family on a GPU")
 
     def lines(self) -> Iterator[Line]:
         forecast = self._forecast(self._config)
@@ -157,19 +162,20 @@ class _Fit:
             verdict += ", but needs more host memory than is available here"
         yield "verdict", verdict
         if not plan.fits or host_is_short or placement.streamed:
-            yield from self._alternatives(plan)
+            yield from self._alternatives(forecast, plan)
 
-    def _alternatives(self, plan: MemoryPlan) -> Iterator[Line]:
+    def _alternatives(self, forecast: Forecast, plan: MemoryPlan) -> Iterator[Line]:
         config = self._config
         if config.offload != "auto":
-            yield self._line_for("--offload auto", dataclasses.replace(config, offload="auto"))
+            yield self._line_for("--offload auto", forecast, dataclasses.replace(config, offload="auto"))
         if config.quantization is None:
-            yield self._line_for("--quantization fp8", dataclasses.replace(config, quantization="fp8"))
+            quantised = dataclasses.replace(config, quantization="fp8")
+            yield self._line_for("--quantization fp8", self._forecast(quantised), quantised)
         if not plan.fits and config.gpu_memory_utilization < 1:
-            yield self._line_for("--gpu-memory-utilization 1", dataclasses.replace(config, gpu_memory_utilization=1))
+            whole_card = dataclasses.replace(config, gpu_memory_utilization=1)
+            yield self._line_for("--gpu-memory-utilization 1", forecast, whole_card)
 
-    def _line_for(self, flag: str, config: DiffusionConfig) -> Line:
-        forecast = self._forecast(config)
+    def _line_for(self, flag: str, forecast: Forecast, config: DiffusionConfig) -> Line:
         plan, needs_tiling = self._plan(forecast, config)
         if not plan.fits:
             return "or", f"with {flag} it does not fit either"
