@@ -21,6 +21,7 @@ from calotype.loader.stand_ins import RandomWeights
 from calotype.loader.stock import StockLoader
 from calotype.loader.weights import Weights
 from calotype.logs import get_logger
+from calotype.memory.shortage import is_out_of_memory
 
 logger = get_logger(__name__)
 
@@ -45,11 +46,11 @@ def explaining_failure(path: Path) -> Iterator[None]:
     """For a library that is reading `path`. Each has its own types for a bad file."""
     try:
         yield
-    except (InvalidRequestError, torch.OutOfMemoryError):
-        raise
     except ImportError as error:  # its message names the package
         raise InvalidRequestError(f"{path} needs a package that is not installed ({describe(error)})") from error
     except Exception as error:
+        if isinstance(error, InvalidRequestError) or is_out_of_memory(error):
+            raise
         raise InvalidRequestError(f"cannot load {path}; check that it is complete ({error})") from error
 
 

@@ -9,6 +9,7 @@ import torch
 
 from calotype.errors import GenerationError
 from calotype.logs import get_logger
+from calotype.memory.shortage import is_out_of_memory
 from calotype.models.base.family import NativeFamily, present
 from calotype.models.base.state import DiffusionRequestState
 from calotype.request import DiffusionSamplingParams
@@ -133,7 +134,7 @@ class DecodeCheck:
         try:
             self._needs[size] = Need(self._rehearse(state), ran_out=False)
         except Exception as error:
-            if not devices.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 logger.debug("this decode cannot be rehearsed, so it goes unchecked", exc_info=True)
                 return None
             self._needs[size] = Need(free, ran_out=True)

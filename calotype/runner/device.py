@@ -101,12 +101,6 @@ def release_all_memory(device: torch.device) -> None:
     release_cached_memory(device)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "allocate memory"))
-
-
 @contextlib.contextmanager
 def explaining_shortage(device: torch.device, doing: str, advice: str) -> Iterator[None]:
     """For moving weights onto a GPU, which goes wrong only if it has less room than the plan found."""

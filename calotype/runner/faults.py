@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from calotype.errors import CalotypeError, describe, error_name
 from calotype.logs import get_logger
+from calotype.memory.shortage import is_out_of_memory
 from calotype.outputs import DiffusionOutput
 from calotype.request import DiffusionSamplingParams
-from calotype.runner.device import is_out_of_memory
 
 logger = get_logger(__name__)
 

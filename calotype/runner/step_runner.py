@@ -8,6 +8,7 @@ from torch import Tensor
 
 from calotype.ipc.messages import Message, PoolReady
 from calotype.kv import DiffusionKVMetadata
+from calotype.memory.shortage import is_out_of_memory
 from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import RunnerOutput
 from calotype.runner import decoding
@@ -110,7 +111,7 @@ class StepRunner:
         try:
             shared = self._runner.allocate_pool(self._pages_owed)
         except Exception as error:
-            if not devices.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             fault = Fault.of(error, "allocating K/V pages", self._runner.rank)
         if agreed := self._grid.control.first_fault(fault):

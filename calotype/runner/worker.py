@@ -32,6 +32,7 @@ from calotype.ipc.messages import (
 )
 from calotype.ipc.sockets import connect_dealer
 from calotype.logs import get_logger
+from calotype.memory.shortage import is_out_of_memory
 from calotype.models.base.family import NativeFamily
 from calotype.outputs import handles_of
 from calotype.plugins import import_class
@@ -130,7 +131,9 @@ class Worker:
 def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, Any] | None:
     try:
         return runner.allocate_pool(num_pages)
-    except torch.OutOfMemoryError as error:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         size = f"{num_pages} K/V pages ({num_pages * runner.kv_backend.page_bytes() / 2**30:.2f} GiB)"
         refusal = f"{size} do not fit beside the weights; set a smaller kv_cache_pages"
         raise InvalidRequestError(sentences(refusal, runner.residency.explain_shortage())) from error

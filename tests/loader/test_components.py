@@ -14,6 +14,7 @@ import calotype.engine
 from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.lora_files import resolve_loras
+from calotype.loader.components import explaining_failure
 from calotype.loader.lora.merge import merge_loras
 from calotype.models.flux2_klein.family import Klein
 from calotype.models.registry import choose_planner
@@ -202,3 +203,9 @@ def test_stacked_loras_merge_into_what_they_compute_unmerged(dora, tmp_path):
     assert (layer(x) - unmerged).abs().max() > 1
     merge_loras(loader, family.lora_cache)
     torch.testing.assert_close(layer(x), unmerged)
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path):
+    with pytest.raises(RuntimeError, match="allocate memory") as raised, explaining_failure(tmp_path):
+        torch.empty(2**60, dtype=torch.uint8)
+    assert not isinstance(raised.value, calotype.CalotypeError)

@@ -1,5 +1,7 @@
 """Quantised engines against stock pipelines whose layers are rounded by hand, and engines without an encoder."""
 
+import resource
+
 import numpy as np
 import pytest
 import torch
@@ -204,6 +206,18 @@ def test_a_pipeline_that_cannot_do_with_one_of_its_encoders_refuses_a_prompt():
     client = calotype.Client(checkpoint("sdxl"), components={"text_encoder": None})
     with client, pytest.raises(calotype.InvalidRequestError, match="so the request needs prompt_embeds"):
         client.generate("a fox", height=64, width=64, num_inference_steps=2)
+
+
+@full
+def test_running_out_of_memory_is_not_blamed_on_a_missing_encoder():
+    side = 2**20  # its latents take 1 TiB
+    limits = {"device": "cpu", "max_pixels": side**2}
+    with calotype.Client(checkpoint("sd3"), components={"text_encoder_3": None}, **limits) as client:
+        (worker,) = client.stats()["worker_pids"]
+        resource.prlimit(worker, resource.RLIMIT_AS, (2**39, 2**39))  # a host that overcommits would grant them
+        with pytest.raises(calotype.GenerationError, match="the pipeline ran out of memory"):
+            client.generate("a fox", height=side, width=side, num_inference_steps=2)
+        assert client.generate("a fox", height=64, width=64, num_inference_steps=2).images[0].size == (64, 64)
 
 
 def test_flux_takes_both_encoders_or_neither():

@@ -277,3 +277,9 @@ def test_collective_calls_and_steps_take_turns(client):
     stages = "".join(call.stage[0] for call in steering.calls("step", "echo"))
     assert stages.strip("s") == "es" * 9 + "e"
     assert_idle(client)
+
+
+@pytest.mark.full
+def test_a_pool_that_the_host_cannot_hold_is_refused(qwen):
+    with pytest.raises(calotype.InvalidRequestError, match="do not fit beside the weights; set a smaller kv_cache"):
+        calotype.Client(qwen, device="cpu", kv_cache_pages=2**10, page_size=2**34)  # past any address space

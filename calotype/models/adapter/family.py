@@ -17,6 +17,7 @@ from calotype.inputs import arguments as checks
 from calotype.loader.components import Loader
 from calotype.loader.lora.converter import Converter
 from calotype.loader.solvers import requested_solver
+from calotype.memory.shortage import is_out_of_memory
 from calotype.models.adapter import hints, opening
 from calotype.models.adapter.loras import PipelineLoRAs, needs_own_loader
 from calotype.models.adapter.plan import OWN, PipelineCall
@@ -164,9 +165,9 @@ class DiffusersAdapter(WholeFamily):
             if counter.done > steps_before:
                 raise
             raise InvalidRequestError(f"{signature.pipeline} refuses the request: {error}") from error
-        except (CalotypeError, torch.OutOfMemoryError):
-            raise
         except (AttributeError, TypeError, RuntimeError) as error:
+            if isinstance(error, CalotypeError) or is_out_of_memory(error):
+                raise
             # Only the pipeline knows whether it can read a prompt without an encoder, as SD 3 can without T5.
             if not self._left_out or arguments.get("prompt") is None or counter.done > steps_before:
                 raise

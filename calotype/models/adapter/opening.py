@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
 import transformers
 from torch import nn
 
@@ -21,6 +20,7 @@ from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.checkpoint import INDEX_FILE, Checkpoint
 from calotype.inputs.tokenizer import require_sentencepiece
 from calotype.loader.components import Loader, pipeline_class, require_vocabulary
+from calotype.memory.shortage import is_out_of_memory
 from calotype.models.adapter.loras import needs_own_loader
 from calotype.models.adapter.plan import OWN, Report
 from calotype.models.adapter.source import Signature, read_call
@@ -60,9 +60,9 @@ def _open(loader: Loader) -> Any:
                 trust_remote_code=loader.config.trust_remote_code,
                 **parts,
             )
-    except (InvalidRequestError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # each library has its own types for a bad file
+        if isinstance(error, InvalidRequestError) or is_out_of_memory(error):
+            raise
         raise InvalidRequestError(
             f"diffusers {diffusers.__version__} cannot open {checkpoint.path}; check that the checkpoint is complete "
             f"and that this release knows {checkpoint.pipeline} ({describe(error)})"
