@@ -1,6 +1,8 @@
 """A request's tokens as plain data. A planner states them once, and both the scheduler and the workers go by them."""
 
 import math
+from collections.abc import Hashable
+from typing import Literal
 
 from msgspec import Struct
 
@@ -75,9 +77,9 @@ class Grid(_Segment, frozen=True, kw_only=True):
 class Picture(Grid, frozen=True, kw_only=True):
     """The caller's picture number `index` of `argument`, after the VAE.
 
-    `key` names its pixels, or is empty if it must not be cached. With a `size` of (height, width), it is resized
-    to that and cropped to whole tokens. Without, it is stretched to the grid. It is first converted to `mode`, if
-    any. A picture that is encoded in two ways needs another `label` for the second.
+    `key` names its pixels, or is empty if it must not be cached. It is converted to `mode` and resized to a `size`
+    of (height, width), each if given. To `fit` the grid it is then stretched, cropped at all edges, or filled up with
+    its mirror image. A picture that is encoded in two ways needs another `label` for the second.
     """
 
     argument: str = "image"
@@ -86,6 +88,7 @@ class Picture(Grid, frozen=True, kw_only=True):
     size: tuple[int, int] | None = None
     label: str = "reference"
     mode: str | None = "RGB"
+    fit: Literal["stretch", "crop", "mirror"] = "stretch"
 
     @property
     def name(self) -> str:
@@ -97,6 +100,14 @@ class Picture(Grid, frozen=True, kw_only=True):
 
 class History(Grid, frozen=True, kw_only=True):
     """Frames of the output that earlier chunks have finished."""
+
+
+class Padding(Grid, frozen=True, kw_only=True):
+    """Tokens without content, whose features the family supplies."""
+
+
+class Source(Grid, frozen=True, kw_only=True):
+    """The picture that the target repaints, without noise."""
 
 
 class Repaint(Struct, frozen=True, kw_only=True):
@@ -114,6 +125,8 @@ class Repaint(Struct, frozen=True, kw_only=True):
     """Whether the caller passed `latents`, which are then the start as they are."""
     samples: bool = True
     """Whether the picture's latents are drawn from the VAE's distribution. Otherwise they are its mean."""
+    blends_tokens: bool = False
+    """Whether the mask shrinks to one weight for each token. Otherwise each latent is either kept or not."""
 
     @property
     def reads_picture(self) -> bool:
@@ -121,12 +134,17 @@ class Repaint(Struct, frozen=True, kw_only=True):
 
 
 class Target(Grid, frozen=True, kw_only=True):
-    """The latents that are being denoised."""
+    """The latents that are being denoised.
+
+    `keyframes` are pictures that a video must show. `crop` is the (left, top, right, bottom) of the pixels to keep.
+    """
 
     repaint: Repaint | None = None
+    keyframes: tuple[Picture, ...] = ()
+    crop: tuple[int, int, int, int] | None = None
 
 
-SegmentSpec = Text | Picture | History | Target
+SegmentSpec = Text | Picture | History | Padding | Source | Target
 
 
 class Context(Struct, frozen=True):
@@ -144,7 +162,8 @@ class Branch(Struct, frozen=True, array_like=True):
 
     `pooled` is encoded to one vector that modulates the whole row. A video that is made chunk by chunk has a row
     for each of its `chunks`, and `segments` then has the whole video as its target. `salt` names whatever else the
-    stored K/V depends on, such as an argument that the family adds to the times.
+    stored K/V depends on, such as an argument that the family adds to the times. `shown` has the pictures as
+    the text encoder sees them, if that is not as the row has them.
     """
 
     prompt: Prompt | None
@@ -153,6 +172,7 @@ class Branch(Struct, frozen=True, array_like=True):
     pooled: Prompt | None = None
     chunks: tuple[tuple[SegmentSpec, ...], ...] = ()
     salt: str = ""
+    shown: tuple[Picture, ...] = ()
 
     @property
     def target(self) -> Target:
@@ -170,4 +190,16 @@ class Branch(Struct, frozen=True, array_like=True):
     @property
     def seen_pictures(self) -> list[Picture]:
         """Those that the text encoder reads beside the prompt."""
-        return self.pictures if self.prompt is not None and self.prompt.sees_pictures else []
+        if self.prompt is None or not self.prompt.sees_pictures:
+            return []
+        return list(self.shown) or self.pictures
+
+    def content_of(self, segment: SegmentSpec) -> Hashable:
+        """What a segment's features are made from, or something false if that cannot be named."""
+        if isinstance(segment, Picture):
+            return segment.key
+        if not isinstance(segment, Text) or self.prompt is None or self.prompt.given:
+            return None
+        if not all(picture.key for picture in self.seen_pictures):
+            return None
+        return self.prompt, tuple(self.seen_pictures)

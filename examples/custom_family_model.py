@@ -42,8 +42,9 @@ class Block(nn.Module):
         self.classes = weights.weight(f"{embedder}.class_embedder.embedding_table.weight", classes, width)
         self.modulation = weights.linear(f"{name}.norm1.linear", width, 6 * width, bias=True)
         # A column layer followed by a row layer is all that tensor parallelism asks of a family.
-        self.qkv = weights.column_linear({f"{name}.attn1.to_{part}": width for part in "qkv"}, width, bias=True)
-        self.attention_out = weights.row_linear(f"{name}.attn1.to_out.0", width, width, bias=True)
+        heads = AttentionLayer(config.num_attention_heads, self.head_size).query_heads
+        self.qkv = weights.column_linear({f"{name}.attn1.to_{part}": heads for part in "qkv"}, width, bias=True)
+        self.attention_out = weights.row_linear(f"{name}.attn1.to_out.0", heads, width, bias=True)
         self.mlp_in = weights.column_linear({f"{name}.ff.net.0.proj": 4 * width}, width, bias=True)
         self.mlp_out = weights.row_linear(f"{name}.ff.net.2", 4 * width, width, bias=True)
 

@@ -10,8 +10,8 @@ import diffusers
 import transformers
 
 from calotype.bench import checkpoints
-from calotype.bench.stock import ImageOnlyQwen3VLProcessor
 from calotype.inputs.checkpoint import DEFAULTS_FILE, DEFAULTS_VERSION
+from calotype.loader.processors import without_video
 from training.scenes import COLOURS, SHAPES, SIZE
 from training.transformer_stage import LAST_TIME
 
@@ -34,7 +34,7 @@ def save(out: Path, tokenizer: Any, text_encoder: Any, vae: Any, transformer: An
         scheduler=scheduler,
         vae=vae.half(),
         text_encoder=text_encoder.half(),
-        processor=ImageOnlyQwen3VLProcessor(images, tokenizer, tokenizer.chat_template),
+        processor=without_video(transformers.Qwen3VLProcessor)(images, tokenizer, tokenizer.chat_template),
         transformer=transformer.half(),
     )
     checkpoints.save(pipeline, out)

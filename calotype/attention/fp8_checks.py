@@ -46,6 +46,7 @@ def use_checked_chains(device: torch.device, dtype: torch.dtype) -> bool:
         fp8_ops.use_triton(fused)
         results = [
             fp8_ops.norm_modulate(x, scale, shift, None, 1e-6),
+            fp8_ops.norm_modulate(x, scale, shift, None, 1e-6, x[2]),
             fp8_ops.activate(x),
             fp8_ops.activate(x, "gelu"),
             fp8_ops.activate(x, "swiglu", before=x),

@@ -39,10 +39,12 @@ def use_triton(enabled: bool) -> None:
     _kernels = importlib.import_module("calotype.attention.triton_fp8") if enabled else None
 
 
-def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> FP8Rows:
+def norm_modulate(
+    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None = None
+) -> FP8Rows:
     if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.norm_modulate(x, scale, shift, index, eps)
-    return _quantise(ops.norm_modulate(x, scale, shift, index, eps))
+        return _kernels.norm_modulate(x, scale, shift, index, eps, rms_weight)
+    return _quantise(ops.norm_modulate(x, scale, shift, index, eps, rms_weight))
 
 
 def activate(x: Tensor, activation: Activation = "none", before: Tensor | None = None) -> FP8Rows:

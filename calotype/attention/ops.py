@@ -9,9 +9,9 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, silu
+from torch.nn.functional import layer_norm, rms_norm, silu
 
-__all__ = ["gated_residual", "norm_modulate", "norm_rope", "swiglu", "use_triton"]
+__all__ = ["gated_residual", "norm_modulate", "norm_rope", "normed_residual", "swiglu", "use_triton"]
 
 _kernels: ModuleType | None = None
 
@@ -22,10 +22,15 @@ def use_triton(enabled: bool) -> None:
     _kernels = importlib.import_module("calotype.attention.triton_ops") if enabled else None
 
 
-def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
-    """Layer norm without weights, times (1 + scale), plus shift."""
+def norm_modulate(
+    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None = None
+) -> Tensor:
+    """Layer norm without weights, or RMS norm with `rms_weight`; times (1 + scale), plus shift."""
     if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.norm_modulate(x, scale, shift, index, eps)
+        return _kernels.norm_modulate(x, scale, shift, index, eps, rms_weight)
+    if rms_weight is not None:
+        result = _rms_norm(x, eps) * _by_token(rms_weight * (scale.float() + 1), index)
+        return (result if shift is None else result.add_(_by_token(shift, index))).to(x.dtype)
     dtype = torch.promote_types(x.dtype, scale.dtype)
     width = x.shape[-1]
     gain = scale.to(dtype) + 1
@@ -44,7 +49,16 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None
     """x + gate * update, as a new tensor."""
     if not torch.compiler.is_compiling() and _kernels is not None:
         return _kernels.gated_residual(x, update, gate, index)
-    return torch.addcmul(x, gate if index is None else gate.index_select(0, index), update).to(x.dtype)
+    return torch.addcmul(x, _by_token(gate, index), update).to(x.dtype)
+
+
+def normed_residual(
+    x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None, eps: float, rms_weight: Tensor
+) -> Tensor:
+    """As `gated_residual`, with an RMS norm on `update`."""
+    if not torch.compiler.is_compiling() and _kernels is not None:
+        return _kernels.normed_residual(x, update, gate, index, eps, rms_weight)
+    return gated_residual(x, _rms_norm(update, eps), gate.float() * rms_weight, index)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -73,6 +87,14 @@ def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Ten
         normed = (x * norms.square().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
         rotated = _as_complex(normed.unflatten(-1, (-1, 2))).mul_(turns)
     return torch.view_as_real(rotated).flatten(-2).to(x.dtype)
+
+
+def _rms_norm(x: Tensor, eps: float) -> Tensor:
+    return rms_norm(x.float(), x.shape[-1:], eps=eps)
+
+
+def _by_token(modulation: Tensor, index: Tensor | None) -> Tensor:
+    return modulation if index is None else modulation.index_select(0, index)
 
 
 def _as_complex(pairs: Tensor) -> Tensor:

@@ -100,6 +100,8 @@ def run_chains(shape: AttentionShape, device: torch.device) -> Tensor:
     results = [
         ops.norm_modulate(x, scale, shift, index, 1e-6),
         ops.norm_modulate(x, scale[:1], None, None, 1e-6),
+        ops.norm_modulate(x, scale, shift, index, 1e-6, gate[0]),
+        ops.normed_residual(x, update, gate, index, 1e-6, scale[0]),
         ops.gated_residual(x, update, gate, index),
         ops.gated_residual(x, update, gate[:1], None),
         ops.swiglu(noise[:, : 2 * width]),

@@ -34,12 +34,12 @@ def _codes(values):
 
 @triton.jit(do_not_specialize=["num_rows", "index_stride"], do_not_specialize_on_alignment=["index"])
 def _norm_modulate_fp8(
-    codes, scales, x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    codes, scales, x, rms_weight, scale, shift, index, index_stride, eps, num_rows,
+    x_stride, scale_stride, shift_stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
     values = modulated_norm(
-        x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
+        x, rms_weight, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
         rows, columns, mask, WIDTH,
     )  # fmt: skip
     row_scales = _scales(tl.max(tl.abs(values), 1))
@@ -74,9 +74,12 @@ def _activate_fp8(
     tl.store(scales + rows, row_scales, rows < num_rows)
 
 
-def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> FP8Rows:
+def norm_modulate(
+    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None
+) -> FP8Rows:
     output = _empty(x, x.shape[1])
-    launch(_norm_modulate_fp8, x.shape, *output, *norm_arguments(x, scale, shift, index, eps), whole_rows=True)
+    arguments = norm_arguments(x, scale, shift, index, eps, rms_weight)
+    launch(_norm_modulate_fp8, x.shape, *output, *arguments, whole_rows=True)
     return output
 
 

@@ -39,15 +39,22 @@ def read(pointers, mask):
 
 
 @triton.jit
+def _rms_norm(values, eps, WIDTH: tl.constexpr):
+    return values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
+
+
+@triton.jit
 def modulated_norm(
-    x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
+    x, rms_weight, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
     rows, columns, mask, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Zero outside `mask`."""
     slots = _slots(index, index_stride, rows, num_rows)
     values = read(x + rows * x_stride + columns, mask)
-    centred = tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
+    if rms_weight is None:
+        normed = _rms_norm(tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0), eps, WIDTH)
+    else:
+        normed = _rms_norm(values, eps, WIDTH) * read(rms_weight + columns, columns < WIDTH)
     result = normed * (1 + read(scale + slots * scale_stride + columns, mask))
     if shift is not None:
         result += read(shift + slots * shift_stride + columns, mask)
@@ -56,12 +63,12 @@ def modulated_norm(
 
 @triton.jit(do_not_specialize=["num_rows", "index_stride"], do_not_specialize_on_alignment=["index"])
 def _norm_modulate(
-    output, x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
+    output, x, rms_weight, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
     result = modulated_norm(
-        x, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
+        x, rms_weight, scale, shift, index, index_stride, eps, num_rows, x_stride, scale_stride, shift_stride,
         rows, columns, mask, WIDTH,
     )  # fmt: skip
     tl.store(output + rows * WIDTH + columns, result, mask)
@@ -76,6 +83,18 @@ def _gated_residual(
     gates = read(gate + _slots(index, index_stride, rows, num_rows) * gate_stride + columns, mask)
     result = read(x + rows * x_stride + columns, mask) + gates * read(update + rows * update_stride + columns, mask)
     tl.store(output + rows * WIDTH + columns, result, mask)
+
+
+@triton.jit(do_not_specialize=["num_rows", "index_stride"], do_not_specialize_on_alignment=["index"])
+def _normed_residual(
+    output, x, update, rms_weight, gate, index, index_stride, eps, num_rows, x_stride, update_stride, gate_stride,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, columns, mask = tile(num_rows, WIDTH, ROWS, COLUMNS)
+    normed = _rms_norm(read(update + rows * update_stride + columns, mask), eps, WIDTH)
+    normed *= read(rms_weight + columns, columns < WIDTH)
+    gates = read(gate + _slots(index, index_stride, rows, num_rows) * gate_stride + columns, mask)
+    tl.store(output + rows * WIDTH + columns, read(x + rows * x_stride + columns, mask) + gates * normed, mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -96,29 +115,31 @@ def _norm_rope(
     tokens = rows // HEADS
     values = read(x + tokens * x_stride + rows % HEADS * x_head_stride + columns, mask)
     if weight is not None:
-        values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-        values *= read(weight + columns, columns < WIDTH)
+        values = _rms_norm(values, eps, WIDTH) * read(weight + columns, columns < WIDTH)
     real, imaginary = tl.split(tl.reshape(values, [ROWS, COLUMNS // 2, 2]))
     cos, sin = tl.split(tl.reshape(read(rope + tokens * rope_stride + columns, mask), [ROWS, COLUMNS // 2, 2]))
     rotated = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
     tl.store(output + rows * WIDTH + columns, tl.reshape(rotated, [ROWS, COLUMNS]), mask)
 
 
-def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
+def norm_modulate(
+    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None
+) -> Tensor:
     output = x.new_empty(x.shape)
-    launch(_norm_modulate, output.shape, output, *norm_arguments(x, scale, shift, index, eps), whole_rows=True)
+    arguments = norm_arguments(x, scale, shift, index, eps, rms_weight)
+    launch(_norm_modulate, output.shape, output, *arguments, whole_rows=True)
     return output
 
 
 def norm_arguments(
-    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float
+    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None
 ) -> tuple[object, ...]:
     """Those with which `modulated_norm` begins."""
     x = with_dense_last_dim(x)
     scale = with_dense_last_dim(scale)
     shift = _dense_or_none(shift)
     strides = (x.stride(0), scale.stride(0), 0 if shift is None else shift.stride(0))
-    return x, scale, shift, *_index_and_stride(index, x.device), eps, x.shape[0], *strides
+    return x, _dense_or_none(rms_weight), scale, shift, *_index_and_stride(index, x.device), eps, x.shape[0], *strides
 
 
 def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
@@ -127,6 +148,17 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None
     strides = (x.stride(0), update.stride(0), gate.stride(0))
     slots = _index_and_stride(index, x.device)
     launch(_gated_residual, output.shape, output, x, update, gate, *slots, x.shape[0], *strides, whole_rows=False)
+    return output
+
+
+def normed_residual(
+    x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None, eps: float, rms_weight: Tensor
+) -> Tensor:
+    output = x.new_empty(x.shape)
+    x, update, rms_weight, gate = map(with_dense_last_dim, (x, update, rms_weight, gate))
+    sizes = (x.shape[0], x.stride(0), update.stride(0), gate.stride(0))
+    slots = _index_and_stride(index, x.device)
+    launch(_normed_residual, output.shape, output, x, update, rms_weight, gate, *slots, eps, *sizes, whole_rows=True)
     return output
 
 

@@ -31,7 +31,7 @@ from calotype.bench.components import (
     text_width,
     wan_components,
 )
-from calotype.bench.stock import ImageOnlyQwen3VLProcessor
+from calotype.loader.processors import without_video
 
 
 def build_qwen_image_21(seed: int, size: str) -> DiffusionPipeline:
@@ -47,7 +47,7 @@ def build_qwen_image_21(seed: int, size: str) -> DiffusionPipeline:
         image_mean=[0.5] * 3,
         image_std=[0.5] * 3,
     )
-    processor = ImageOnlyQwen3VLProcessor(image_processor, tokenizer, QWEN_CHAT_TEMPLATE)
+    processor = without_video(transformers.Qwen3VLProcessor)(image_processor, tokenizer, QWEN_CHAT_TEMPLATE)
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
     encoder_config = transformers.Qwen3VLConfig(
         text_config=qwen_text_config(len(tokenizer), layers=2, width=text_width(size)) | {"rope_parameters": rope},
@@ -152,17 +152,11 @@ BUILDERS: dict[str, Callable[[int, str], DiffusionPipeline]] = {
 
 
 def save(pipeline: DiffusionPipeline, out: Path, **options: Any) -> None:
-    pipeline.save_pretrained(out, **options)
-    if isinstance(pipeline.components.get("processor"), ImageOnlyQwen3VLProcessor):
-        # On disk, name the stock processor, as the published checkpoint does.
-        stock = "Qwen3VLProcessor"
-        update_json(out / "model_index.json", processor=["transformers", stock])
-        update_json(out / "processor" / "tokenizer_config.json", processor_class=stock)
-        update_json(
-            out / "processor" / "processor_config.json",
-            processor_class=stock,
-            video_processor={"video_processor_type": "Qwen3VLVideoProcessor"},
-        )
+    pipeline.save_pretrained(str(out), **options)
+    for config in out.glob("*/processor_config.json"):
+        kind = json.loads(config.read_text("utf-8"))["processor_class"]
+        if kind.startswith("Qwen"):  # on disk it has its video part, as in the published checkpoints
+            update_json(config, video_processor={"video_processor_type": kind.replace("Processor", "VideoProcessor")})
 
 
 def save_without_transformer(pipeline: DiffusionPipeline, out: Path, dimensions: dict[str, Any]) -> None:

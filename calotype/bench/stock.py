@@ -1,6 +1,5 @@
 """Opening a checkpoint with stock diffusers."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,31 +7,70 @@ import accelerate
 import diffusers
 import torch
 import transformers
-from diffusers import DiffusionPipeline
 from transformers.utils import is_torchvision_available
 
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.loader.components import pipeline_class
+from calotype.loader.processors import takes_video, without_video
 from calotype.loader.stand_ins import random_weight
 
 
-class ImageOnlyQwen3VLProcessor(transformers.Qwen3VLProcessor):
-    """Qwen3VLProcessor without its video part, the only one that needs torchvision.
+class ModularAsPlain:
+    """A modular pipeline that is called as a plain one, for a model that has none. It sets its guider per call."""
 
-    transformers reads a processor's parts from its constructor's signature, so
-    leaving the argument out is enough to stop the part being loaded or checked.
-    """
+    def __init__(self, class_name: str, **components: Any) -> None:
+        self.modular = getattr(diffusers, class_name)()
+        self.modular.update_components(**components)
+        self.components = components
 
-    def __init__(self, image_processor: Any = None, tokenizer: Any = None, chat_template: str | None = None) -> None:
-        super().__init__(image_processor, tokenizer, chat_template=chat_template)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.modular, name)
+
+    def __call__(self, guidance_scale: float | None = None, **arguments: Any) -> tuple[Any]:
+        guider = self.modular.components.get("guider")
+        if guidance_scale is not None:
+            self.modular.update_components(guider=guider.new(guidance_scale=guidance_scale))
+        wants_latents = arguments.get("output_type") == "latent"
+        try:
+            if wants_latents:
+                return (self.modular(**arguments | {"output_type": "pt"}, output="latents"),)
+            return (self.modular(**arguments, output="images"),)
+        finally:
+            if guidance_scale is not None:
+                self.modular.update_components(guider=guider)
 
 
-def load_pipeline(path: str | Path, **kwargs: Any) -> DiffusionPipeline:
+def load_pipeline(path: str | Path, **kwargs: Any) -> Any:
     """`DiffusionPipeline.from_pretrained` for a local directory, torchvision or not."""
-    index = json.loads((Path(path) / "model_index.json").read_text())
-    if "Qwen3VLProcessor" in index.get("processor", ()) and not is_torchvision_available():
-        kwargs["processor"] = ImageOnlyQwen3VLProcessor.from_pretrained(Path(path) / "processor")
-    return pipeline_class(str(index["_class_name"])).from_pretrained(path, **kwargs)
+    checkpoint = Checkpoint(path)
+    classes = {name: _class_of(checkpoint, name) for name in checkpoint.component_names() if name not in kwargs}
+    for name, stock in classes.items():
+        if takes_video(stock):
+            kwargs[name] = without_video(stock).from_pretrained(checkpoint.locate(name))
+    if checkpoint.pipeline.startswith("Flux3"):
+        return ModularAsPlain(
+            checkpoint.pipeline.replace("Pipeline", "ModularPipeline"), **_parts(checkpoint, classes, kwargs)
+        )
+    if checkpoint.pipeline == "Flux2Pipeline" and not is_torchvision_available():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.locate("tokenizer"))
+        tokenizer.tokenizer = tokenizer  # so that it stands in for Pixtral's processor, as far as text goes
+        return pipeline_class(checkpoint.pipeline)(**_parts(checkpoint, classes, kwargs | {"tokenizer": tokenizer}))
+    return pipeline_class(checkpoint.pipeline).from_pretrained(path, **kwargs)
+
+
+def _parts(checkpoint: Checkpoint, classes: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Every component, for a pipeline that cannot load its own. `given` may have some, and the dtype."""
+    dtype = given.get("dtype")
+    options = {"dtype": dtype["default"] if isinstance(dtype, dict) else dtype}
+    parts = {name: given[name] for name in checkpoint.component_names() if name in given}
+    for name in classes.keys() - parts.keys():
+        parts[name] = classes[name].from_pretrained(checkpoint.locate(name), **options)
+    return parts
+
+
+def _class_of(checkpoint: Checkpoint, component: str) -> Any:
+    library, name = checkpoint.index[component]
+    return getattr({"diffusers": diffusers, "transformers": transformers}.get(library), name, object)
 
 
 def random_transformer(checkpoint: Checkpoint, component: str, device: torch.device, dtype: torch.dtype) -> Any:

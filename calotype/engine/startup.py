@@ -36,12 +36,18 @@ def check_layout(config: DiffusionConfig, planner: Planner) -> None:
             f"{planner.checkpoint.pipeline} runs whole on one device; use data_parallel_size={config.world_size}"
         )
     heads, widths = planner.sharded_counts()
+    tensor = config.tensor_parallel_size
+    sequence = config.sequence_parallel_size
+    asked = f"tensor_parallel_size x sequence_parallel_size is {tensor} x {sequence}"
+    others = "Other GPUs can go to data_parallel_size or cfg_parallel_size=2"
+    if planner.shares_unevenly:
+        if tensor * sequence > heads:
+            raise InvalidRequestError(f"{asked}, and the model has only {heads} K/V heads to divide. {others}")
+        return
 
     def works(tensor: int, sequence: int) -> bool:
         return heads % (tensor * sequence) == 0 and all(width % tensor == 0 for width in widths)
 
-    tensor = config.tensor_parallel_size
-    sequence = config.sequence_parallel_size
     if works(tensor, sequence):
         return
     pairs = itertools.product(range(1, tensor * sequence + 1), repeat=2)
@@ -49,10 +55,7 @@ def check_layout(config: DiffusionConfig, planner: Planner) -> None:
     counts = f"{heads} heads"
     if widths:
         counts += f" and feed-forward width {widths[0]}"
-    raise InvalidRequestError(
-        f"tensor_parallel_size x sequence_parallel_size is {tensor} x {sequence}, which does not divide the "
-        f"model's {counts}; these do: {possible}. Other GPUs can go to data_parallel_size or cfg_parallel_size=2"
-    )
+    raise InvalidRequestError(f"{asked}, which does not divide the model's {counts}; these do: {possible}. {others}")
 
 
 def allocate_pools(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None:

@@ -49,11 +49,12 @@ class Checkpoint:
         self.components = {name: Path(source) for name, source in (components or {}).items() if source is not None}
         self.left_out = sorted((components or {}).keys() - self.components.keys())
         self.variant = variant
-        self.is_modular = (self.path / MODULAR_INDEX_FILE).exists() and not (self.path / INDEX_FILE).exists()
-        self._index_file = MODULAR_INDEX_FILE if self.is_modular else INDEX_FILE
+        is_modular_alone = (self.path / MODULAR_INDEX_FILE).exists() and not (self.path / INDEX_FILE).exists()
+        self._index_file = MODULAR_INDEX_FILE if is_modular_alone else INDEX_FILE
         self.index = self.read_json(self._index_file)
         if not isinstance(self.index.get("_class_name"), str | list):
             raise InvalidRequestError(f"{self.path / self._index_file} names no pipeline in '_class_name'")
+        self.is_modular = is_modular_alone or str(self.index["_class_name"]).endswith("ModularPipeline")
         if self.is_modular:
             self.index = plain_index(self.index)
         self.pipeline = str(self.index["_class_name"])
@@ -94,7 +95,7 @@ class Checkpoint:
         if repository is not None:
             own._download(repository, found, variant)
         if own.is_modular:
-            for name, source in sources_in(own.read_json(MODULAR_INDEX_FILE)).items():
+            for name, source in sources_in(own.read_json(own._index_file)).items():
                 if own.has(name) and name not in found and not (own.path / name).is_dir():
                     found[name] = find_component(name, source.place, variant or source.variant, source.revision, hub)
         checkpoint = cls(own.path, found, variant)

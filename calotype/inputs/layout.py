@@ -36,6 +36,8 @@ def lay_out_branches(branches: Sequence[Branch], page_size: int, salt: object) -
     if repaint := branches[0].target.repaint:
         layout.first_step = repaint.first_step
         layout.encode_tokens += repaint.picture.length
+    if branches[0].target.keyframes:
+        layout.encode_tokens += branches[0].target.length
     return layout
 
 
@@ -47,31 +49,20 @@ def _measure(segments: Sequence[SegmentSpec]) -> Chunk:
 
 def _hash_pages(branch: Branch, segments: Sequence[SegmentSpec], page_size: int, salt: object) -> tuple[bytes, ...]:
     """Empty if the content of any segment has no name, which keeps the pages private."""
-    if not all(_content(branch, segment) for segment in segments):
+    if not all(map(branch.content_of, segments)):
         return ()
     parts: list[Sequence[int] | Block] = []
     for _, neighbours in itertools.groupby(segments, lambda segment: segment.span):
         span = list(neighbours)
         causal = [segment for segment in span if isinstance(segment, Text) and segment.span is None and segment.ids]
         if len(causal) < len(span):  # each of these tokens depends on all the others
-            key = digest(span, [_content(branch, segment) for segment in span])
+            key = digest(span, list(map(branch.content_of, span)))
             parts.append(Block(key, sum(segment.length for segment in span)))
             continue
         for text in causal:  # its first token also stands for all that is not its ids
             manner = replace(text, ids=(), length=0), branch.prompt and branch.prompt.layers
             parts += [Block(digest(manner, text.ids[0]), 1), text.ids[1:]]
     return page_hashes(parts, page_size, salt)
-
-
-def _content(branch: Branch, segment: SegmentSpec) -> object:
-    """What a segment's features are made from, or something false if that cannot be named."""
-    if isinstance(segment, Picture):
-        return segment.key
-    if not isinstance(segment, Text) or branch.prompt is None or branch.prompt.given:
-        return None
-    if not all(picture.key for picture in branch.seen_pictures):
-        return None
-    return branch.prompt, branch.seen_pictures
 
 
 def _check_picture_names(branches: Sequence[Branch]) -> None:

@@ -26,6 +26,8 @@ def plain_index(modular: dict[str, Any]) -> dict[str, Any]:
     name = str(modular["_class_name"])
     index = {"_class_name": name.replace("ModularPipeline", "Pipeline")} | _PLAIN_INDEXES.get(name, {})
     for key, entry in modular.items():
+        if key.startswith("prompt_upsampler"):  # a language model of its own, which nothing here runs
+            continue
         if _is_component(entry):
             library, class_name, more = entry
             if library is None and more.get("pretrained_model_name_or_path") and more.get("type_hint"):

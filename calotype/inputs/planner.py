@@ -76,6 +76,8 @@ class Planner(Capabilities, ABC):
     supports_step_execution = True
     supports_request_batch = True
     supports_request_cancellation = True
+    shares_unevenly = False
+    """Whether the transformer states its widths of heads as `Heads`, so that the ranks need not divide them."""
     stores_kv = True
     warms_up = True
     per_row_fields = frozenset(
@@ -111,7 +113,7 @@ class Planner(Capabilities, ABC):
 
     @abstractmethod
     def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
-        """The number of attention heads, and the feed-forward widths that tensor parallelism divides."""
+        """The number of K/V heads, and the feed-forward widths that tensor parallelism divides."""
 
     @abstractmethod
     def warmup_arguments(self) -> dict[str, Any]:
@@ -173,11 +175,14 @@ class Planner(Capabilities, ABC):
         """`scheduler` and `flow_shift`. Only a worker can tell which classes suit the model."""
         return {"scheduler": Parameter(checks.scheduler_name), "flow_shift": Parameter(checks.number(1e-3, 1e3))}
 
-    def warn_of_default_steps(self, call: Call, made_for: int) -> None:
-        """For a distilled model, whose pipeline's default is that of the model that it was distilled from."""
-        if {"num_inference_steps", "sigmas"}.isdisjoint({*call.given, *self.defaults}):
-            steps = call.values["num_inference_steps"]
-            call.warn(f"this distilled model wants num_inference_steps={made_for}, and the default of {steps} runs")
+    def warn_of_distilled_defaults(self, call: Call, **made_for: float) -> None:
+        """For a distilled model, whose pipeline's defaults are those of the model that it was distilled from."""
+        chosen = {*call.given, *self.defaults}
+        if "sigmas" in chosen:
+            chosen.add("num_inference_steps")
+        for name, value in made_for.items():
+            if name not in chosen:
+                call.warn(f"this distilled model wants {name}={value}, and the default of {call.values[name]:g} runs")
 
     def default_steps(self) -> int | None:
         """The steps of a request that names no schedule, if the pipeline says."""

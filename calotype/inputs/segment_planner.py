@@ -3,8 +3,7 @@
 import dataclasses
 import typing
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -24,6 +23,9 @@ _USUAL_PROMPT_TOKENS = 512
 
 A = TypeVar("A", bound=msgspec.Struct)
 
+AttentionOptions = Annotated[dict[str, Any] | None, checks.dictionary]
+"""The type of the argument `attention_kwargs` or `joint_attention_kwargs`."""
+
 
 class SegmentPlanner(Planner, Generic[A]):
     """A subclass names the class of its `arguments` and implements `describe`. The rest is derived."""
@@ -38,11 +40,13 @@ class SegmentPlanner(Planner, Generic[A]):
     input_names = frozenset({"latents", "prompt_embeds", "negative_prompt_embeds"})
     side_multiple = 16
     frame_multiple = 4
+    shares_unevenly = True
     heads: int
-    mlp_widths: tuple[int, ...] = ()
-    """Those that tensor parallelism must divide, unless they are multiples of the model's width."""
+    """Of keys and values, if those are fewer than of queries."""
     text_width: int
     """The width of `prompt_embeds`."""
+    text_layers: int | None = None
+    """How many hidden states they have for each token, if those lie on an axis of their own."""
 
     def __init__(self, checkpoint: Checkpoint, config: DiffusionConfig) -> None:
         super().__init__(checkpoint, config)
@@ -67,6 +71,7 @@ class SegmentPlanner(Planner, Generic[A]):
     def lay_out(self, call: Call) -> Layout:
         call.check_size(call.values)  # already here, because describing a huge request can be costly
         arguments = self.arguments(**{name: call.values[name] for name in self.arguments.__struct_fields__})
+        _fold_lora_scale(call, arguments)
         branches = self.describe(call, arguments)
         if self.checkpoint.left_out:
             self._require_embeddings(branches)
@@ -85,14 +90,18 @@ class SegmentPlanner(Planner, Generic[A]):
 
     def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
         names = self.input_names & {"prompt_embeds", "negative_prompt_embeds"}
-        return dict.fromkeys(names, (1, _USUAL_PROMPT_TOKENS, self.text_width))
+        return dict.fromkeys(names, (1, _USUAL_PROMPT_TOKENS, *self._token_shape))
+
+    @property
+    def _token_shape(self) -> tuple[int, ...]:
+        return (self.text_layers, self.text_width) if self.text_layers else (self.text_width,)
 
     def warmup_arguments(self) -> dict[str, Any]:
         small = {"height": 64, "width": 64, "max_sequence_length": 16}
         return {name: value for name, value in small.items() if name in self._annotations}
 
     def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
-        return self.heads, self.mlp_widths
+        return self.heads, ()
 
     def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
         sampling = planned.sampling_params
@@ -100,8 +109,9 @@ class SegmentPlanner(Planner, Generic[A]):
         uses: list[tuple[Picture, tuple[int, int] | None]] = []  # each with its size, or None if it is read whole
         readings: dict[tuple[str, int], Reading] = {}
         for branch in planned.plan.branches:
-            segments = (*branch.segments, *(context.segment for context in branch.contexts))
+            segments = (*branch.segments, *(context.segment for context in branch.contexts), *branch.shown)
             uses += [(segment, segment.size) for segment in segments if isinstance(segment, Picture)]
+            uses += [(keyframe, output_size) for keyframe in branch.target.keyframes]
             if repaint := branch.target.repaint:
                 if repaint.crop_padding is not None:  # the crop is taken at full size
                     return {}
@@ -124,7 +134,7 @@ class SegmentPlanner(Planner, Generic[A]):
     def given_prompt(self, call: Call, branch: int, text: str | None) -> Prompt | None:
         """A branch's prompt if the caller passed its embedding. If not, there must be a `text` to encode."""
         name = f"{argument_prefix(branch)}prompt"
-        embeds = call.tensor(f"{name}_embeds", 1, None, self.text_width)
+        embeds = call.tensor(f"{name}_embeds", 1, None, *self._token_shape)
         if embeds is None:
             if text is None:
                 raise InvalidRequestError(f"give either {name} or {name}_embeds")
@@ -145,14 +155,13 @@ class SegmentPlanner(Planner, Generic[A]):
             raise InvalidRequestError(f"{name} must be booleans or integers in host memory")
         return call.read(mask)[0] != 0
 
-    def fold_lora_scale(self, call: Call, name: str, attention_kwargs: Mapping[str, Any]) -> None:
-        """Pipelines take a further scale for all LoRAs among the options of their attention, and ignore the rest."""
-        for option, value in attention_kwargs.items():
-            if option != "scale":
-                call.warn(f"{option!r} in {name} has no effect")
-            elif value is not None:
-                scale = checks.number()(f"the scale in {name}", value)
-                call.loras = tuple(dataclasses.replace(lora, scale=lora.scale * scale) for lora in call.loras)
+    def texts(self, call: Call, negative_prompt: str | None, guidance_scale: float, off_at: int) -> list[str | None]:
+        """Each branch's text, for a pipeline whose negative prompt is empty unless given."""
+        if guidance_scale > off_at:
+            return [call.request.prompt, negative_prompt or ""]
+        if unused := list(filter(call.has, ["guidance_scale_2", "negative_prompt", "negative_prompt_embeds"])):
+            call.warn(f"guidance is off, so {unused[0]} has no effect: it needs a guidance_scale above {off_at}")
+        return [call.request.prompt]
 
     def uses_true_cfg(self, call: Call, scale: float, negative_prompt: str | None) -> bool:
         """The rule of pipelines with a `true_cfg_scale`. A caller who gives only half of what it takes is warned."""
@@ -163,19 +172,26 @@ class SegmentPlanner(Planner, Generic[A]):
             call.warn("guidance is off: it needs both true_cfg_scale above 1 and a negative_prompt")
         return False
 
+    def impose_size(self, call: Call, arguments: Any, size: tuple[int, int], reason: str) -> None:
+        """For a task whose pipeline goes by a picture's (height, width), whatever the caller asks for."""
+        if (arguments.height or size[0], arguments.width or size[1]) != size:
+            call.warn(f"{reason}, so the result is {size[1]}x{size[0]}")
+        arguments.height, arguments.width = size
+
     def check_latents(self, call: Call, *shape: int) -> None:
         """`shape` is that of one output's starting latents, as the pipeline takes them."""
         call.tensor("latents", call.values["num_outputs_per_prompt"], *shape)
 
     def _check_for(self, name: str, annotation: Any) -> Check:
-        if typing.get_origin(annotation) is typing.Annotated:
+        if typing.get_origin(annotation) is Annotated:
             return annotation.__metadata__[0]
         if name in ("height", "width"):
             return checks.size(self.side_multiple)
         if name == "num_frames":
             return checks.size(self.frame_multiple, offset=1)
         if name == "timesteps":
-            last = self.checkpoint.config("scheduler").get("num_train_timesteps", 1000)
+            solver = self.checkpoint.config("scheduler") if self.checkpoint.has("scheduler") else {}
+            last = solver.get("num_train_timesteps", 1000)
             return checks.list_of(checks.number(0, last), self.config.max_steps)
         if schedule := self.schedule_parameters(steps=1).get(name):
             return schedule.check
@@ -190,17 +206,21 @@ class SegmentPlanner(Planner, Generic[A]):
         return by_type[kind]
 
 
-def why_not_stock(checkpoint: Checkpoint, config: DiffusionConfig, components: Mapping[str, str]) -> str | None:
-    """What keeps a native family from giving the adapter's results. `components` has the classes that it stands for."""
-    if config.request_batching:
-        return "request_batching is an option of the adapter"
-    for name in {*components, *filter(checkpoint.has, checkpoint.index)} - {"_class_name"}:
-        library, class_name = checkpoint.index[name] if checkpoint.has(name) else (None, None)
-        is_tokenizer = name.startswith("tokenizer")
-        if library not in ("diffusers", "transformers") or (class_name != components.get(name) and not is_tokenizer):
-            return f"its {name} is not the usual one"
-    if checkpoint.config("scheduler").get("stochastic_sampling"):
-        return "its scheduler is stochastic"
-    if checkpoint.config("transformer").get("quantization_config"):
-        return "its transformer is quantised by a library"
-    return None
+def unmasked_runs(mask: np.ndarray) -> list[range]:
+    """The stretches of a given embedding that count."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+
+def _fold_lora_scale(call: Call, arguments: msgspec.Struct) -> None:
+    """Pipelines take a further scale for all LoRAs among the options of their attention, and ignore the rest."""
+    for name, options in msgspec.structs.asdict(arguments).items():
+        if not name.endswith("attention_kwargs") or not options:
+            continue
+        for option, value in options.items():
+            if option != "scale":
+                call.warn(f"{option!r} in {name} has no effect")
+            elif value is not None:
+                scale = checks.number()(f"the scale in {name}", value)
+                call.loras = tuple(dataclasses.replace(lora, scale=lora.scale * scale) for lora in call.loras)
+        setattr(arguments, name, {})  # or a call with the result's settings would scale them again

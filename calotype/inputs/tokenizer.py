@@ -42,20 +42,26 @@ class TextTokenizer:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text).ids
 
+    def encode_cut(self, text: str, length: int, warn: Callable[[str], None], beyond: int = 0) -> list[int]:
+        """At most `length` ids, and `beyond` that as many more as a template takes."""
+        ids = self.encode(text)
+        most = length + beyond
+        if len(ids) > most:
+            warn(f"a prompt is cut from {len(ids) - beyond} tokens to max_sequence_length={length}")
+        return ids[-most:] if self._settings.get("truncation_side") == "left" else ids[:most]
+
+    @functools.cached_property
+    def pad_id(self) -> int:
+        token = self._settings.get("pad_token") or "<|endoftext|>"
+        return self.encode(token["content"] if isinstance(token, dict) else token)[0]
+
     def encode_padded(
-        self, text: str, length: int, warn: Callable[[str], None]
+        self, text: str, length: int, warn: Callable[[str], None], beyond: int = 0
     ) -> tuple[tuple[int, ...], tuple[int, int]]:
         """The ids, cut or padded to `length` on the sides that the tokenizer names, and the range of the text's own."""
-        ids = self.encode(text)
-        if len(ids) > length:
-            warn(f"a prompt is cut from {len(ids)} tokens to max_sequence_length={length}")
-        if self._settings.get("truncation_side") == "left":
-            ids = ids[-length:]
-        ids = ids[:length]
-        token = self._settings.get("pad_token") or "<|endoftext|>"
-        if isinstance(token, dict):
-            token = token["content"]
-        padding = self.encode(token)[:1] * (length - len(ids))
+        ids = self.encode_cut(text, length, warn, beyond)
+        length += beyond
+        padding = [self.pad_id] * (length - len(ids))
         if self._settings.get("padding_side") == "left":
             return (*padding, *ids), (len(padding), length)
         return (*ids, *padding), (0, len(ids))
@@ -114,16 +120,3 @@ def _convert(vocabulary: Path) -> bytes:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise InvalidRequestError(f"cannot read the tokenizer in {vocabulary.parent} ({cause})")
     return done.stdout
-
-
-def encoder_pixel_range(checkpoint: Checkpoint, component: str) -> tuple[int, int]:
-    """The least and most pixels of a picture that a Qwen-VL processor does not resize."""
-    config: dict[str, Any] = {}
-    for name in (f"{component}/preprocessor_config.json", f"{component}/processor_config.json"):
-        if checkpoint.locate(name).is_file():
-            content = checkpoint.read_json(name)
-            config |= content.get("image_processor", content)
-    size = config.get("size") or {}
-    least = config.get("min_pixels") or size.get("shortest_edge") or 56 * 56
-    most = config.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280
-    return least, most

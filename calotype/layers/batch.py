@@ -1,11 +1,12 @@
 """The batch of one forward as a transformer sees it: tokens with positions, whatever rows and ranks they came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from calotype.layers.linear import Activations
 
@@ -79,6 +80,16 @@ class ForwardBatch:
     attention: Attention
     vectors: Tensor | None = None
 
+    @classmethod
+    def alone(cls, rope: Tensor) -> "ForwardBatch":
+        """For unsharded blocks outside the steps: one row, in one slot, whose tokens all see one another."""
+        layout = TokenLayout(rope, None, {}, {}, None, None, None, [len(rope)], [len(rope)])
+        return cls({}, rope.new_zeros(1, 1), layout, cast(Attention, _attend_alone))
+
+    def only(self, stream: str, rope: Tensor) -> "ForwardBatch":
+        """For a block that is given only the tokens of one stream, whose code is `rope`."""
+        return replace(self, layout=replace(self.layout, rope=rope, slots=self.layout.stream_slots[stream]))
+
     def merge(self, streams: Mapping[str, Tensor]) -> Tensor:
         """Per-stream tensors as one, in the order of the rows, which attention and RoPE expect."""
         parts = [streams[name] for name in self.layout.stream_tokens]
@@ -99,3 +110,14 @@ class ForwardBatch:
         if self.layout.target_tokens is None:
             return tokens
         return cast(A, tokens.index_select(0, self.layout.target_tokens))
+
+
+def attend_within(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Full attention inside each of some equally long rows. Tensors are [rows, tokens, heads, head size]."""
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    is_grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, enable_gqa=is_grouped).transpose(1, 2)
+
+
+def _attend_alone(layer: str, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return attend_within(query[None], key[None], value[None])[0]

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from calotype.attention import fp8_ops, ops
 from calotype.layers.attention import AttentionLayer, QKVProjection
@@ -15,17 +16,24 @@ Streams = dict[str, Tensor]
 
 
 class Modulation(NamedTuple):
-    """How a sublayer's input is shifted and scaled, and its output gated. Each is [slots, width]."""
+    """How a sublayer's input is shifted and scaled, and its output gated. Each is [slots, width].
+
+    With an `input_weight` the input's norm is an RMS norm. With an `output_weight` the output passes one too.
+    """
 
     shift: Tensor | None
     scale: Tensor
     gate: Tensor
+    input_weight: Tensor | None = None
+    output_weight: Tensor | None = None
 
     def normalise(self, hidden: Tensor, slots: Tensor | None, eps: float, fp8: bool = False) -> Activations:
         """Pass `fp8` if every layer that reads the result `takes_fp8`."""
-        return _norm_modulate(hidden, self.scale, self.shift, slots, eps, fp8)
+        return _norm_modulate(hidden, self.scale, self.shift, slots, eps, fp8, self.input_weight)
 
-    def add(self, hidden: Tensor, update: Tensor, slots: Tensor | None) -> Tensor:
+    def add(self, hidden: Tensor, update: Tensor, slots: Tensor | None, eps: float = 0.0) -> Tensor:
+        if self.output_weight is not None:
+            return ops.normed_residual(hidden, update, self.gate, slots, eps, self.output_weight)
         return ops.gated_residual(hidden, update, self.gate, slots)
 
 
@@ -46,12 +54,16 @@ JOINT = "joint"
 
 
 class Block(nn.Module):
-    """`name` is that of its self-attention layer. The last block returns only the targets, and may skip the rest."""
+    """`name` is that of its self-attention layer. The last block returns only the targets, and may skip the rest.
+
+    If that layer has a stream, the block is given only the tokens of that stream.
+    """
 
     def __init__(self, name: str, attention: AttentionLayer, eps: float) -> None:
         super().__init__()
         self.name = name
         self.attention_layers = {name: attention}
+        self.stream = attention.stream
         self.eps = eps
         self.is_last = False
 
@@ -83,8 +95,8 @@ class StreamLayers(nn.Module):
         self, hidden: Tensor, attended: Tensor, modulations: list[Modulation], slots: Tensor | None, eps: float
     ) -> Tensor:
         for_attention, for_mlp = modulations
-        hidden = for_attention.add(hidden, self.attention_out(attended), slots)
-        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, eps, self.mlp.takes_fp8)), slots)
+        hidden = for_attention.add(hidden, self.attention_out(attended), slots, eps)
+        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, eps, self.mlp.takes_fp8)), slots, eps)
 
 
 class SingleStreamBlock(Block):
@@ -104,7 +116,7 @@ class SingleStreamBlock(Block):
             hidden = batch.targets(hidden)
             attended = batch.targets(attended)
             slots = batch.layout.target_slots
-        return _within_range(self.layers.after_attention(hidden, attended, modulations, slots, self.eps))
+        return within_range(self.layers.after_attention(hidden, attended, modulations, slots, self.eps))
 
 
 class DoubleStreamBlock(Block):
@@ -134,7 +146,7 @@ class DoubleStreamBlock(Block):
             result[stream] = layers.after_attention(
                 hidden[stream], attended[stream], modulations[stream], slots[stream], self.eps
             )
-        result["text"] = _within_range(result["text"])
+        result["text"] = within_range(result["text"])
         return result
 
 
@@ -171,7 +183,7 @@ class ParallelBlock(Block):
             attended = batch.targets(attended)
             slots = batch.layout.target_slots
         update = self.out(self.mlp(normed, self.out, attended))
-        return _within_range(modulation.add(hidden, update, slots))
+        return within_range(modulation.add(hidden, update, slots))
 
 
 class LayerNorm(nn.Module):
@@ -185,6 +197,16 @@ class LayerNorm(nn.Module):
 
     def forward(self, hidden: Tensor, fp8: bool = False) -> Activations:
         return _norm_modulate(hidden, self.scale.value[None], self.shift.value[None], None, self.eps, fp8)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, weight: Weight, eps: float) -> None:
+        super().__init__()
+        self.weight = weight
+        self.eps = eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden.float(), hidden.shape[-1:], self.weight.value.float(), self.eps).to(hidden.dtype)
 
 
 class OutputLayer(nn.Module):
@@ -205,14 +227,20 @@ class OutputLayer(nn.Module):
 
 
 def _norm_modulate(
-    hidden: Tensor, scale: Tensor, shift: Tensor | None, slots: Tensor | None, eps: float, fp8: bool
+    hidden: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    slots: Tensor | None,
+    eps: float,
+    fp8: bool,
+    rms_weight: Tensor | None = None,
 ) -> Activations:
     if fp8:
-        return fp8_ops.norm_modulate(hidden, scale, shift, slots, eps)
-    return ops.norm_modulate(hidden, scale, shift, slots, eps)
+        return fp8_ops.norm_modulate(hidden, scale, shift, slots, eps, rms_weight)
+    return ops.norm_modulate(hidden, scale, shift, slots, eps, rms_weight)
 
 
-def _within_range(hidden: Tensor) -> Tensor:
+def within_range(hidden: Tensor) -> Tensor:
     if hidden.dtype == torch.float16:
         return hidden.clamp(-65504, 65504)
     return hidden

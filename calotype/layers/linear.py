@@ -12,20 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from calotype.attention.fp8_ops import FP8Rows
+from calotype.layers.shards import ShardGroup
 
 Activations = Tensor | FP8Rows
 """A layer's input, which may be in FP8 if the layer `takes_fp8`."""
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
-class ShardGroup(Protocol):
-    """The ranks that share one copy of the weights."""
-
-    rank: int
-    size: int
-
-    def all_reduce(self, tensor: Tensor) -> Tensor: ...
 
 
 class WeightSlice(NamedTuple):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from calotype.layers.changes import Change, LowRank
-from calotype.layers.linear import Linear, ShardGroup
+from calotype.layers.linear import Linear
 from calotype.layers.places import Place
+from calotype.layers.shards import ShardGroup
 
 Changes = Sequence[tuple[Place, Change]]
 """One file, as this rank holds it. A change to a layer's bias has nothing else in it."""

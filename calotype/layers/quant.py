@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from calotype.attention import fp8_ops
 from calotype.attention.fp8_ops import FP8Rows
-from calotype.layers.linear import Activations, Linear, LinearPart, ShardGroup, WeightSlice, lengths
+from calotype.layers.linear import Activations, Linear, LinearPart, WeightSlice, lengths
 from calotype.layers.packing import FP8, Format, Packed
+from calotype.layers.shards import ShardGroup
 
 
 class _Band(NamedTuple):

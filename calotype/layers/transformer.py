@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,15 @@ class Transformer(nn.Module, ABC):
     rope_axes: Sequence[int]
     rope_theta: float = 10_000
     rope_precision = torch.float64
+    refined_streams: Collection[str] = ()
+    """Those whose features pass `refine`, once for each prompt or list of pictures, in place of an input layer."""
+    scheduled_width = 0
+    """Of the vectors that `modulate_schedule` makes, if it makes any."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.precomputing = nn.ModuleDict()
+        """The layers of those two methods. They are unsharded, run on the leader, and are offloaded as encoders are."""
 
     def set_blocks(self, blocks: Sequence[Block]) -> None:
         """Fill `blocks` and `attention_layers` from blocks of the shared kinds."""
@@ -50,27 +59,38 @@ class Transformer(nn.Module, ABC):
 
     def embed(self, batch: ForwardBatch) -> Tensor:
         """The input of the first block, [tokens, width]."""
-        return batch.merge({stream: self.embedders[stream](features) for stream, features in batch.inputs.items()})
+        embedded = {}
+        for stream, features in batch.inputs.items():
+            embedded[stream] = features if stream in self.refined_streams else self.embedders[stream](features)
+        return batch.merge(embedded)
 
     def run_blocks(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: range) -> Tensor:
         """Apply some blocks. After the model's last one, only `batch.targets` are left."""
-        chosen = (self.blocks[index] for index in blocks)
-        for by_stream, neighbours in itertools.groupby(chosen, lambda block: isinstance(block, DoubleStreamBlock)):
+        for by_stream, neighbours in itertools.groupby(blocks, lambda index: _goes_by_stream(self.blocks[index])):
             if by_stream:
                 hidden = self._run_by_stream(hidden, condition, batch, neighbours)
             else:
-                for block in neighbours:
-                    hidden = block(hidden, condition, batch)
+                for index in neighbours:
+                    hidden = self.blocks[index](hidden, self.block_condition(condition, index), batch)
         return hidden
 
-    def _run_by_stream(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: Iterable[Any]) -> Tensor:
-        """The streams stay apart for as long as double-stream blocks follow one another."""
+    def _run_by_stream(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: Iterable[int]) -> Tensor:
+        """The streams stay apart for as long as blocks that tell them apart follow one another."""
         streams = batch.split(hidden)
         ropes = batch.split(batch.layout.rope)
-        for block in blocks:
-            streams = block(streams, condition, batch, ropes)
+        for index in blocks:
+            block: Any = self.blocks[index]
+            own = self.block_condition(condition, index)
+            if block.stream is None:
+                streams = block(streams, own, batch, ropes)
+            elif block.stream in streams:
+                streams[block.stream] = block(streams[block.stream], own, batch.only(block.stream, ropes[block.stream]))
         hidden = batch.merge(streams)
         return batch.targets(hidden) if block.is_last else hidden
+
+    def block_condition(self, condition: Any, index: int) -> Any:
+        """One block's part of the condition. A block that picked it by its own index would be compiled by itself."""
+        return condition
 
     def head(self, hidden: Tensor, condition: Any, batch: ForwardBatch) -> Tensor:
         """The prediction for the target tokens."""
@@ -79,3 +99,23 @@ class Transformer(nn.Module, ABC):
     def write_contexts(self, features: Tensor, attention: Attention) -> None:
         """Store the K/V of `features`, [tokens, width], for the cross-attention layers of `attention.role`."""
         raise NotImplementedError(f"{type(self).__name__} has no cross-attention")
+
+    def refine(self, stream: str, features: Tensor, rope: Tensor) -> Tensor:
+        """All that a row has of one of the `refined_streams`, as the first block takes it."""
+        raise NotImplementedError(f"{type(self).__name__} refines no stream")
+
+    def modulate_schedule(self, times: Tensor) -> Tensor:
+        """[times, `scheduled_width`]. Each comes back in `batch.vectors`, for the slots that have that time."""
+        raise NotImplementedError(f"{type(self).__name__} computes nothing for a whole schedule")
+
+
+def run_alone(blocks: Any, hidden: Tensor, condition: Any, rope: Tensor) -> Tensor:
+    """Apply unsharded blocks to one row, outside the steps."""
+    batch = ForwardBatch.alone(rope)
+    for block in blocks:
+        hidden = block(hidden, condition, batch)
+    return hidden
+
+
+def _goes_by_stream(block: nn.Module) -> bool:
+    return isinstance(block, DoubleStreamBlock) or (isinstance(block, Block) and block.stream is not None)

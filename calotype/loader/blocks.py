@@ -1,22 +1,30 @@
 """The names that diffusers gives to the layers of the shared blocks, and the building of those blocks from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from calotype.layers.attention import AllHeadsNorm, AttentionLayer, QKVProjection
-from calotype.layers.blocks import JOINT, DoubleStreamBlock, LayerNorm, OutputLayer, ParallelBlock, StreamLayers
-from calotype.layers.linear import Linear, LinearPart
+from calotype.layers.blocks import (
+    JOINT,
+    DoubleStreamBlock,
+    LayerNorm,
+    OutputLayer,
+    ParallelBlock,
+    RMSNorm,
+    StreamLayers,
+)
+from calotype.layers.linear import Linear, LinearPart, Weight
 from calotype.layers.mlp import Expansion, FeedForward, Sinusoid
 from calotype.loader.quantiser import Role
 from calotype.loader.weights import Weights
 
 # A stream's projections, head norms and attention output. The braces stand for q, k or v.
 _ATTENTION = {
-    JOINT: ("attn.to_{}", "attn.norm_{}.weight", "attn.to_out.0"),
-    "image": ("attn.to_{}", "attn.norm_{}.weight", "attn.to_out.0"),
-    "text": ("attn.add_{}_proj", "attn.norm_added_{}.weight", "attn.to_add_out"),
+    JOINT: ("to_{}", "norm_{}", "to_out.0"),
+    "image": ("to_{}", "norm_{}", "to_out.0"),
+    "text": ("add_{}_proj", "norm_added_{}", "to_add_out"),
 }
 # In a double-stream block, the text's layers have the pictures' names with this suffix.
 _SUFFIXES = {"text": "_context", "image": ""}
@@ -31,10 +39,17 @@ class BlockLoader:
     inner: int
     eps: float
     bias: bool = False
+    attention_name: str = "attn"
+    norm_offset: float = 0.0
+    """What the weights of RMS norms are stored less."""
 
     @property
     def width(self) -> int:
         return self.attention.width
+
+    def within(self, stream: str) -> "BlockLoader":
+        """For blocks that see only this stream."""
+        return replace(self, attention=replace(self.attention, stream=stream))
 
     def input_layer(self, name: str, *inputs: int) -> Linear:
         return self.weights.linear(name, inputs, self.width, self.bias)
@@ -64,25 +79,36 @@ class BlockLoader:
 
     def fused(self, pattern: str, parts: str) -> Linear:
         """The projections whose names are `pattern` with each letter of `parts`, as one column layer."""
-        return self.weights.column_linear({pattern.format(part): self.width for part in parts}, self.width, self.bias)
+        widths = {"q": self.attention.query_heads, "k": self.attention.kv_heads, "v": self.attention.kv_heads}
+        return self.weights.column_linear({pattern.format(part): widths[part] for part in parts}, self.width, self.bias)
 
     def heads(self, block: str, stream: str = JOINT, qkv: Linear | None = None) -> QKVProjection:
         projection, norm, _ = _ATTENTION[stream]
-        query_norm = self.weights.weight(f"{block}.{norm.format('q')}", self.attention.head_size)
-        key_norm = self.weights.weight(f"{block}.{norm.format('k')}", self.attention.head_size)
-        return QKVProjection(qkv or self.fused(f"{block}.{projection}", "qkv"), query_norm, key_norm, self.eps)
+        name = f"{block}.{self.attention_name}"
+        query_norm = self.norm_weight(f"{name}.{norm.format('q')}", self.attention.head_size)
+        key_norm = self.norm_weight(f"{name}.{norm.format('k')}", self.attention.head_size)
+        qkv = qkv or self.fused(f"{name}.{projection}", "qkv")
+        return QKVProjection(qkv, query_norm, key_norm, self.eps, self.attention.group_size)
 
     def all_heads_norm(self, pattern: str, parts: str) -> AllHeadsNorm:
-        gains = [self.weights.weight(f"{pattern.format(part)}.weight", self.width, sharded=True) for part in parts]
-        return AllHeadsNorm(gains, self.weights.group, self.eps)
+        heads = self.attention.query_heads
+        gains = [self.weights.weight(f"{pattern.format(part)}.weight", heads, sharded=True) for part in parts]
+        return AllHeadsNorm(gains, self.width, self.weights.group, self.eps)
 
-    def layer_norm(self, name: str) -> LayerNorm:
-        scale = self.weights.weight(f"{name}.weight", self.width, dtype=torch.float32, offset=-1)
-        shift = self.weights.weight(f"{name}.bias", self.width, dtype=torch.float32)
+    def layer_norm(self, name: str, width: int | None = None) -> LayerNorm:
+        scale = self.weights.weight(f"{name}.weight", width or self.width, dtype=torch.float32, offset=-1)
+        shift = self.weights.weight(f"{name}.bias", width or self.width, dtype=torch.float32)
         return LayerNorm(scale, shift, self.eps)
 
+    def norm_weight(self, name: str, width: int | None = None) -> Weight:
+        dtype = torch.float32 if self.norm_offset else None  # 16 bits would lose a small weight beside the offset
+        return self.weights.weight(f"{name}.weight", width or self.width, dtype=dtype, offset=self.norm_offset)
+
+    def rms_norm(self, name: str, width: int | None = None) -> RMSNorm:
+        return RMSNorm(self.norm_weight(name, width), self.eps)
+
     def attention_out(self, name: str) -> Linear:
-        return self.weights.row_linear(name, self.width, self.width, self.bias)
+        return self.weights.row_linear(name, self.attention.query_heads, self.width, self.bias)
 
     def gelu_mlp(self, name: str) -> FeedForward:
         first = self.weights.column_linear({f"{name}.net.0.proj": self.inner}, self.width, self.bias)
@@ -97,7 +123,7 @@ class BlockLoader:
         return FeedForward(Expansion(first, gated=True), second)
 
     def stream(self, block: str, stream: str, mlp: FeedForward, modulation: Linear | None = None) -> StreamLayers:
-        attention_out = self.attention_out(f"{block}.{_ATTENTION[stream][2]}")
+        attention_out = self.attention_out(f"{block}.{self.attention_name}.{_ATTENTION[stream][2]}")
         return StreamLayers(stream, self.heads(block, stream), attention_out, mlp, modulation)
 
     def double_stream_block(self, name: str, *, gated: bool, own_modulation: bool) -> DoubleStreamBlock:
@@ -116,7 +142,7 @@ class BlockLoader:
         self, name: str, mlp: Expansion, out: str, qkv: Linear | None = None, modulation: Linear | None = None
     ) -> ParallelBlock:
         """`out` names the layer that ends both the attention and `mlp`."""
-        both_out = self.weights.row_linear(out, (self.width, self.inner), self.width, self.bias)
+        both_out = self.weights.row_linear(out, (self.attention.query_heads, self.inner), self.width, self.bias)
         return ParallelBlock(name, self.attention, self.eps, self.heads(name, JOINT, qkv), mlp, both_out, modulation)
 
     def output_layer(self, outputs: int, *, shifts: bool = True) -> OutputLayer:

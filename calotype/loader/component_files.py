@@ -1,5 +1,6 @@
 """One component's tensors under diffusers' names, whichever layout its files have."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -41,7 +42,7 @@ class ComponentFiles:
         self.stored = GGUFTensors(paths[0]) if is_gguf(paths[0]) else StoredTensors(paths)
         self._is_replaced = component in checkpoint.components
         class_name = checkpoint.index[component][1]
-        table = table_of(class_name)
+        self.table = table_of(class_name)
         vae_config = checkpoint.config(component) if class_name in VAE_CLASSES else None
 
         prefix = _prefix(component, class_name)
@@ -51,12 +52,14 @@ class ComponentFiles:
         self._sources: dict[str, _Source] = {}
         for stored_name, name in self.own_names.items():
             shape = self.stored.headers[stored_name].shape
-            for section in table.tensor_sections(name if vae_config is None else vae_name(name, vae_config)):
+            for section in self.table.tensor_sections(name if vae_config is None else vae_name(name, vae_config)):
                 if section.name in self._sources:
                     twin = self._sources[section.name].stored_name
                     raise InvalidRequestError(f"{self.where} has {section.name} twice, as {twin} and as {stored_name}")
                 self._sources[section.name] = _Source(stored_name, section)
                 self.shapes[section.name] = shape and (section.length(shape[0]), *shape[1:])
+                if section.folds:
+                    self.shapes[section.name] = (section.folds, math.prod(shape) // section.folds)
 
     def stored_name(self, name: str) -> str:
         return self._sources[name].stored_name
@@ -66,6 +69,8 @@ class ComponentFiles:
 
     def read(self, name: str, where: Where = ()) -> Tensor:
         """Only `where` is read from the file."""
+        if self._sources[name].section.folds:
+            return self.stored.read(self.stored_name(name)).reshape(self.shapes[name])[where]
         pieces = [self.stored.read(self.stored_name(name), piece) for piece in self._stored_pieces(name, where)]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 

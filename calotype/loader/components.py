@@ -14,7 +14,7 @@ from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.tokenizer import require_sentencepiece
-from calotype.layers.linear import ShardGroup
+from calotype.layers.shards import ShardGroup
 from calotype.loader.quantiser import Quantiser
 from calotype.loader.solvers import without_waits
 from calotype.loader.stand_ins import RandomWeights
@@ -152,8 +152,10 @@ class Loader:
         )
 
     def tokenizer(self, component: str) -> Any:
-        """The stock class, which may rebuild parts of its files in its own way."""
+        """The stock class, which may rebuild parts of its files in its own way. Of a processor, only its tokenizer."""
         stock = self.stock_class(component)
+        if stock.__name__.endswith("Processor"):  # which may need torchvision
+            stock = importlib.import_module("transformers").AutoTokenizer
         folder = self.checkpoint.locate(component)
         require_sentencepiece(folder)
         with explaining_failure(folder):

@@ -111,7 +111,89 @@ _FLUX2 = NameTable(
     siblings="guidance_embedder",
 )
 
-# Qwen-Image 2.1.
+# FLUX 3.
+
+_FLUX3_BLOCK: Entries = {
+    **{f"{part}_proj": f"attn.to_{part}" for part in "qkv"},
+    "attn_out": "attn.to_out.0",
+    "norm.query_norm": "attn.norm_q",
+    "norm.key_norm": "attn.norm_k",
+    "mlp_in": "ff.linear_in",
+    "mlp_out": "ff.linear_out",
+}
+_FLUX3_MODULATIONS = {f"{stream}.lin": f"{stream}.linear" for stream in ("txt", "image", "image_cond")}
+
+_FLUX3 = NameTable(
+    {
+        **_embedder("time_in", "timestep_embedder"),
+        **_embedder("ref_time_in", "target_timestep_embedder"),
+        **_inside("emb_in", "x_embedders", {"image": "image", "image_cond": "image_cond"}),
+        "txt_in": "context_embedder",
+        "final_layer.image.linear": "proj_out",
+        "final_layer.image.adaLN_modulation.1": swapped("norm_out.linear"),
+        **_inside("early_stream_modulations", "early_stream_modulations", _FLUX3_MODULATIONS),
+        **_inside("single_stream_modulations", "single_stream_modulations", _FLUX3_MODULATIONS),
+        **_inside("txt_mode_blocks.{}", "txt_mode_blocks.{}", _FLUX3_BLOCK),
+        **_inside("content_mode_blocks.image.{}", "mode_blocks.image.{}", _FLUX3_BLOCK),
+        **_inside("content_mode_blocks.image_cond.{}", "mode_blocks.image_cond.{}", _FLUX3_BLOCK),
+        **_inside(*_SINGLE, _FLUX3_BLOCK),
+    },
+    siblings="target_timestep_embedder",
+    leftovers="^repa_projectors",
+)
+
+# Z-Image.
+
+_Z_ATTENTION: Entries = {
+    "qkv": fused({"to_q": 1, "to_k": 1, "to_v": 1}),
+    "out": "to_out.0",
+    "q_norm": "norm_q",
+    "k_norm": "norm_k",
+}
+
+_Z_IMAGE = NameTable(
+    {
+        "x_embedder": "all_x_embedder.2-1",
+        **_inside("final_layer", "all_final_layer.2-1", {name: name for name in ("linear", "adaLN_modulation.1")}),
+        **_inside("noise_refiner.{}.attention", "noise_refiner.{}.attention", _Z_ATTENTION),
+        **_inside("context_refiner.{}.attention", "context_refiner.{}.attention", _Z_ATTENTION),
+        **_inside("layers.{}.attention", "layers.{}.attention", _Z_ATTENTION),
+    },
+    leftovers="^norm_final",
+)
+
+# Krea 2.
+
+_KREA_BLOCK: Entries = {
+    **_inside("attn", "attn", {"wq": "to_q", "wk": "to_k", "wv": "to_v", "wo": "to_out.0", "gate": "to_gate"}),
+    **_inside("attn.qknorm", "attn", {"qnorm": "norm_q", "knorm": "norm_k"}),
+    **_inside("mlp", "ff", {name: name for name in ("gate", "up", "down")}),
+    "prenorm": "norm1",
+    "postnorm": "norm2",
+}
+
+_KREA2 = NameTable(
+    {
+        "first": "img_in",
+        **_inside("tmlp", "time_embed", {"0": "linear_1", "2": "linear_2"}),
+        "tproj.1": "time_mod_proj",
+        **_inside("txtmlp", "txt_in", {"0": "norm", "1": "linear_1", "3": "linear_2"}),
+        "txtfusion.projector": "text_fusion.projector",
+        **_inside("txtfusion.layerwise_blocks.{}", "text_fusion.layerwise_blocks.{}", _KREA_BLOCK),
+        **_inside("txtfusion.refiner_blocks.{}", "text_fusion.refiner_blocks.{}", _KREA_BLOCK),
+        **_inside(
+            "blocks.{}", "transformer_blocks.{}", _KREA_BLOCK | {"mod.lin": (Section("scale_shift_table", folds=6),)}
+        ),
+        **_inside("last", "final_layer", {"linear": "linear", "norm": "norm", "modulation.lin": "scale_shift_table"}),
+    }
+)
+
+# Qwen-Image. The makers' names for the first are diffusers'.
+
+_QWEN_IMAGE_1 = NameTable(
+    _inside(_DOUBLE[1], _DOUBLE[1], {"attn.to_qkv": _QKV, "attn.to_added_qkv": _TEXT_QKV}),
+    leftovers="^__index_timestep_zero__$",  # ComfyUI's mark on Edit 2511
+)
 
 _QWEN_IMAGE_21 = NameTable(
     _inside(
@@ -161,6 +243,7 @@ _WAN = NameTable(
     },
     siblings="add_[kv]_proj|norm_added_k|image_embedder|^vace_|^patch_embedding",
     input_layer="patch_embedding",
+    leftovers="norm_added_q",
 )
 
 _UMT5 = NameTable(
@@ -184,6 +267,10 @@ _UMT5 = NameTable(
 _BY_CLASS = {
     "FluxTransformer2DModel": _FLUX1,
     "Flux2Transformer2DModel": _FLUX2,
+    "Flux3Transformer2DModel": _FLUX3,
+    "ZImageTransformer2DModel": _Z_IMAGE,
+    "Krea2Transformer2DModel": _KREA2,
+    "QwenImageTransformer2DModel": _QWEN_IMAGE_1,
     "QwenImage21Transformer2DModel": _QWEN_IMAGE_21,
     "WanTransformer3DModel": _WAN,
     "WanVACETransformer3DModel": _WAN,
@@ -197,7 +284,8 @@ _BY_CLASS = {
 
 # The first of these that matches one of a file's names says what the file is for.
 _TELLTALES = {
-    "Krea 2": r"blocks_\d+_attn_w[qkvo]",
+    "Krea 2": r"blocks_\d+_attn_(w[qkvo]|to_gate)",
+    "FLUX 3": r"mode_blocks|stream_modulations|single_blocks_\d+_[qkv]_proj",
     "FLUX.2": r"to_qkv_mlp_proj|ff_linear_in|stream_modulation",
     "FLUX.1": r"(img|txt)_mod_lin|blocks_\d+_modulation_lin|proj_mlp|processor_qkv_lora",
     "FLUX.1 or FLUX.2": r"(double|single|single_transformer)_blocks_\d",

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_BLOCK_NUMBER = re.compile(r"(?<=blocks_)\d+")
 _WRAPPERS = re.compile(r"^((text_model|language_model|model)_)+")
 
 
 class Section(NamedTuple):
     """diffusers' layer `name` is the rows from `start / total` to `stop / total` of a stored one.
 
-    If it is `swapped`, its two halves are stored in the other order.
+    If it is `swapped`, its two halves are stored in the other order. With `folds`, it has that many rows, which are
+    stored as one vector.
     """
 
     name: str
@@ -20,6 +20,7 @@ class Section(NamedTuple):
     stop: int = 1
     total: int = 1
     swapped: bool = False
+    folds: int = 0
 
     def bands(self, stored_rows: int) -> list[range]:
         """The stored rows, in diffusers' order."""
@@ -67,20 +68,23 @@ class NameTable:
     """One model's other names. On both sides of `entries`, braces stand for the number of a block.
 
     `siblings` matches those of diffusers' names that only some of the model's relatives have, or have at this shape.
-    A LoRA may know only the first inputs of `input_layer`, which relatives widen to see a picture.
+    A LoRA may know only the first inputs of `input_layer`, which relatives widen to see a picture. `leftovers`
+    matches tensors that published files have and that no forward reads.
     """
 
     entries: Mapping[str, str | Sections]
     siblings: str | None = None
     input_layer: str | None = None
+    leftovers: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "entries", {flat(name): entry for name, entry in self.entries.items()})
 
     def sections(self, layer: str) -> Sections | None:
         """None if the table does not have the layer."""
-        number = _BLOCK_NUMBER.search(flat(layer))
-        entry = self.entries.get(_BLOCK_NUMBER.sub("{}", flat(layer), count=1))
+        number = re.search(r"(?<=_)\d+(?=_)", flat(layer))
+        pattern = flat(layer) if number is None else flat(layer).replace(f"_{number[0]}_", "_{}_", 1)
+        entry = self.entries.get(flat(layer)) or self.entries.get(pattern)
         if entry is None:
             return None
         sections = (Section(entry),) if isinstance(entry, str) else entry
@@ -93,6 +97,9 @@ class NameTable:
             suffix = "bias" if kind == "bias" else "weight"
             return tuple(section._replace(name=f"{section.name}.{suffix}") for section in sections)
         return self.sections(tensor) or (Section(tensor),)
+
+    def is_leftover(self, tensor: str) -> bool:
+        return self.leftovers is not None and re.search(self.leftovers, tensor) is not None
 
     def is_of_a_sibling(self, layer: str) -> bool:
         return self.siblings is not None and re.search(self.siblings, flat(layer)) is not None

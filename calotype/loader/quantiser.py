@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from calotype.config import DiffusionConfig
-from calotype.layers.linear import LinearPart, ShardGroup
+from calotype.layers.linear import LinearPart
 from calotype.layers.packing import FP8, INT8, Format
 from calotype.layers.quant import FP8Linear, PackedLinear
+from calotype.layers.shards import ShardGroup
 
 _FORMATS = {"fp8": FP8, "int8": INT8}
 

@@ -1,22 +1,24 @@
 """Builds layers straight from a checkpoint's files. Each rank reads only its own slices."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.layers.linear import Linear, LinearPart, ShardGroup, Weight, lengths, weight_slices
+from calotype.layers.linear import Linear, LinearPart, Weight, lengths, weight_slices
 from calotype.layers.packing import Format, Packed, joined, quantise
 from calotype.layers.quant import PackedLinear
+from calotype.layers.shards import Alone, ShardGroup, Width, length_of, shard_of
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.names import list_names
 from calotype.loader.quantiser import Quantiser, Role
 from calotype.loader.stored import ADVICE, Where
 from calotype.memory.host import pinned_copy
 
-Widths = int | Sequence[int]
+Widths = Width | Sequence[Width]
 """One width, or those of the sections that lie side by side in one of the checkpoint's layers."""
 
 _ROWS_WIDENED_AT_ONCE = 4096  # a whole token table would take several times its own size
@@ -60,21 +62,32 @@ class Weights:
         self.files = ComponentFiles(checkpoint, component)
         self._unread = set(self.files.shapes)
 
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """For layers that the leader runs alone. The other ranks hold them too, so that all read a LoRA alike."""
+        group = self.group
+        self.group = Alone()
+        try:
+            yield
+        finally:
+            self.group = group
+
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A whole tensor that keeps no name. Prefer `weight`."""
         return self.weight(name, *shape, dtype=dtype).value.detach()
 
-    def sharded_vector(self, name: str, length: int) -> Tensor:
+    def sharded_vector(self, name: str, length: Width) -> Tensor:
         """This rank's part of a vector that runs over all heads. It keeps no name."""
         return self.weight(name, length, sharded=True).value.detach()
 
     def weight(
-        self, name: str, *shape: int, dtype: torch.dtype | None = None, offset: float = 0.0, sharded: bool = False
+        self, name: str, *shape: Width, dtype: torch.dtype | None = None, offset: float = 0.0, sharded: bool = False
     ) -> Weight:
         """The tensor `name` plus `offset`. With `sharded`, its first axis is divided among the ranks."""
-        rows = self._shards(shape[0])[0] if sharded else slice(0, shape[0])
-        value = torch.empty(rows.stop - rows.start, *shape[1:], dtype=dtype or self.dtype, device=self.device)
-        weight = Weight(name, shape, rows, value, offset)
+        sides = tuple(map(length_of, shape))
+        rows = shard_of(shape[0], self.group) if sharded else slice(0, sides[0])
+        value = torch.empty(rows.stop - rows.start, *sides[1:], dtype=dtype or self.dtype, device=self.device)
+        weight = Weight(name, sides, rows, value, offset)
         self.load_into(weight)
         return weight
 
@@ -82,14 +95,16 @@ class Weights:
         self, name: str, inputs: int | Sequence[int], outputs: int, bias: bool = False, dtype: torch.dtype | None = None
     ) -> Linear:
         """A layer that every rank holds whole. A sequence of `inputs` reads a patch convolution as a linear layer."""
-        return self.load_linear([LinearPart.whole(name, (outputs, *_listed(inputs)))], bias, dtype or self.dtype)
+        return self.load_linear(
+            [LinearPart.whole(name, (outputs, *map(length_of, _listed(inputs))))], bias, dtype or self.dtype
+        )
 
     def column_linear(self, outputs: Mapping[str, Widths], inputs: int, bias: bool = False) -> Linear:
         """Layers with one input, fused, with the outputs of each section divided among the ranks."""
         parts = [self._column_part(name, widths, inputs) for name, widths in outputs.items()]
         return self.load_linear(parts, bias, self.dtype, role=Role.PRODUCT)
 
-    def column_sections(self, name: str, widths: Sequence[int], wanted: slice, inputs: int) -> Linear:
+    def column_sections(self, name: str, widths: Sequence[Width], wanted: slice, inputs: int) -> Linear:
         """As `column_linear`, for only the `wanted` sections of a layer that the checkpoint has fused."""
         whole = self._column_part(name, widths, inputs)
         part = LinearPart(name, whole.shape, whole.rows[wanted], whole.columns)
@@ -97,7 +112,7 @@ class Weights:
 
     def row_linear(self, name: str, inputs: Widths, outputs: int, bias: bool = False) -> Linear:
         """A layer whose input comes divided, as from `column_linear`. The ranks' results are summed."""
-        part = LinearPart(name, (outputs, sum(_listed(inputs))), (slice(0, outputs),), self._shards(inputs))
+        part = LinearPart(name, (outputs, _total(inputs)), (slice(0, outputs),), self._shards(inputs))
         if bias:
             self._unread.discard(f"{name}.bias")  # the first rank adds it for all
         sum_over = self.group if self.group.size > 1 else None
@@ -197,26 +212,32 @@ class Weights:
         return self.files.read(name, where)
 
     def finish(self) -> None:
-        if self._unread:
-            spare = list_names(set(map(self.files.stored_name, self._unread)))
+        if unknown := [name for name in self._unread if not self.files.table.is_leftover(name)]:
+            spare = list_names(set(map(self.files.stored_name, unknown)))
             raise self.files.misfit(f"has tensors that its config.json does not call for ({spare})")
 
     def warn_of_unused(self, warn: Warn) -> None:
         self.files.warn_of_unused(warn)
+        if leftovers := set(map(self.files.stored_name, self._unread)):
+            warn(f"the model has no use for {list_names(leftovers)} in {self.files.where}")
 
     def _column_part(self, name: str, widths: Widths, inputs: int) -> LinearPart:
-        return LinearPart(name, (sum(_listed(widths)), inputs), self._shards(widths), (slice(0, inputs),))
+        return LinearPart(name, (_total(widths), inputs), self._shards(widths), (slice(0, inputs),))
 
     def _shards(self, widths: Widths) -> tuple[slice, ...]:
         """This rank's share of each section."""
         shards = []
         start = 0
         for width in _listed(widths):
-            share = width // self.group.size
-            shards.append(slice(start + self.group.rank * share, start + (self.group.rank + 1) * share))
-            start += width
+            own = shard_of(width, self.group)
+            shards.append(slice(start + own.start, start + own.stop))
+            start += length_of(width)
         return tuple(shards)
 
 
-def _listed(widths: Widths) -> Sequence[int]:
-    return [widths] if isinstance(widths, int) else widths
+def _listed(widths: Widths) -> Sequence[Width]:
+    return widths if isinstance(widths, Sequence) else [widths]
+
+
+def _total(widths: Widths) -> int:
+    return sum(map(length_of, _listed(widths)))

@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     area: int
     frames: int
     tiled: bool = False
+    steps: int = 0
 
     @property
     def size(self) -> tuple[int, int, bool]:
@@ -36,18 +37,23 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkModel:
-    """A step takes `widening_bytes` and `token_bytes` a token. A decoder takes `pixel_bytes` a pixel of one frame."""
+    """A step takes `widening_bytes` and `token_bytes` a token. A decoder takes `pixel_bytes` a pixel of one frame.
+
+    All the while, a request holds `schedule_bytes` for each of its steps.
+    """
 
     token_bytes: int
     widening_bytes: int
     pixel_bytes: float
     tile_area: int | None = None
+    schedule_bytes: int = 0
 
     def bytes_for(self, workloads: Collection[Workload]) -> int:
         """Small requests share a forward. Steps and decodes take turns where memory is short."""
         tokens = [workload.tokens for workload in workloads]
         step = self.widening_bytes + self.token_bytes * max(*tokens, min(sum(tokens), _MOST_BATCHED_TOKENS))
-        return max(step, *map(self._decode_bytes, workloads))
+        schedules = self.schedule_bytes * sum(workload.steps for workload in workloads)
+        return schedules + max(step, *map(self._decode_bytes, workloads))
 
     def _decode_bytes(self, workload: Workload) -> int:
         if not workload.frames or not self.pixel_bytes:

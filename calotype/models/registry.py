@@ -14,12 +14,21 @@ logger = get_logger(__name__)
 
 PLANNERS = {
     "QwenImage21Pipeline": "calotype.models.qwen_image.plan.QwenImagePlanner",
+    "QwenImagePipeline": "calotype.models.qwen_image_1.plan.QwenImage1Planner",
+    "QwenImageEditPipeline": "calotype.models.qwen_image_1.plan.EditPlanner",
+    "QwenImageEditPlusPipeline": "calotype.models.qwen_image_1.plan.EditPlusPlanner",
     "FluxPipeline": "calotype.models.flux.plan.FluxPlanner",
     "FluxKontextPipeline": "calotype.models.flux.plan.KontextPlanner",
     "FluxFillPipeline": "calotype.models.flux.plan.FillPlanner",
     "Flux2KleinPipeline": "calotype.models.flux2_klein.plan.KleinPlanner",
     "Flux2KleinKVPipeline": "calotype.models.flux2_klein.plan.KleinKVPlanner",
-    "WanPipeline": "calotype.models.wan.plan.WanPlanner",
+    "Flux2Pipeline": "calotype.models.flux2.plan.Flux2Planner",
+    "Flux3Pipeline": "calotype.models.flux3.plan.Flux3Planner",
+    "Flux3DistilledPipeline": "calotype.models.flux3.plan.DistilledPlanner",
+    "ZImagePipeline": "calotype.models.z_image.plan.ZImagePlanner",
+    "Krea2Pipeline": "calotype.models.krea2.plan.KreaPlanner",
+    "WanPipeline": "calotype.models.wan_i2v.plan.TextOrImagePlanner",
+    "WanImageToVideoPipeline": "calotype.models.wan_i2v.plan.ImageToVideoPlanner",
     "AnyFlowFARPipeline": "calotype.models.anyflow.plan.AnyFlowPlanner",
 }
 ADAPTER = "calotype.models.adapter.plan.AdapterPlanner"

@@ -134,11 +134,12 @@ def workload_of(request: DiffusionRequest, config: DiffusionConfig) -> Workload:
     frames = 0 if sampling.output_type == "latent" else (sampling.num_frames or 1) * len(sampling.seeds)
     area = (sampling.height or USUAL_SIDE) * (sampling.width or USUAL_SIDE)
     pages = pages_needed(request, config.page_size)
-    return Workload(math.ceil(tokens / ranks), pages, area, frames, bool(sampling.vae_tiling))
+    return Workload(math.ceil(tokens / ranks), pages, area, frames, bool(sampling.vae_tiling), sampling.num_steps)
 
 
 def movable_in(family: NativeFamily) -> Movable:
-    encoders = [model for name, model in family.named_children() if is_encoder(name)]
+    encoders = [model for name, model in family.named_children() if is_encoder(name) or name == "image_encoder"]
+    encoders += [family[expert].precomputing for expert in family.transformers]
     return Movable.of(encoders, [family[expert].blocks for expert in family.transformers])
 
 
@@ -148,11 +149,13 @@ def _of_native(family: NativeFamily, blank: BlankLoader, planner_class: type[Pla
     blocks = [block.module for stack in movable.experts for block in stack]
     layers = family.attention_layers().values()
     width = max(layer.width for layer in layers)
-    work = WorkModel(token_bytes(blocks, width, family.dtype), widening_bytes(blocks), 0)
+    schedule_bytes = sum(family[expert].scheduled_width for expert in family.transformers) * family.dtype.itemsize
+    work = WorkModel(token_bytes(blocks, width, family.dtype), widening_bytes(blocks), 0, None, schedule_bytes)
     if blank.is_leader:
         work = _with_decoder(work, family)
     depth = max(Counter(layer.cache_role for layer in layers).values())
-    page_values = depth * config.page_size * 2 * width // (config.tensor_parallel_size * config.sequence_parallel_size)
+    most_heads = [layer.share(0, config.tensor_parallel_size * config.sequence_parallel_size) for layer in layers]
+    page_values = depth * config.page_size * 2 * max(layer.num_kv_heads * layer.head_size for layer in most_heads)
     usual = _usual_workload(planner_class, blank)
     useful = useful_pages(usual.pages, config) if planner_class.stores_kv else 1
     page_bytes = page_values * family.dtype.itemsize

@@ -13,13 +13,14 @@ from torch import Tensor
 from calotype.attention import DiffusionPagedAttentionRow, FullAttentionSpans
 from calotype.attention.plan import AttentionMetadata, QuerySegment, RowKeys, upload
 from calotype.layers.batch import ForwardBatch, Segment, TokenLayout
+from calotype.layers.shards import shares
 from calotype.layers.transformer import Transformer
 from calotype.models.base.family import NativeFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.runner.attention_scope import AttentionScope, LoopScope, StepScope
 from calotype.runner.kv_pool import KVPool
 from calotype.runner.packed_attention import PackedAttention, StreamRows
-from calotype.runner.parallel import Group, shares
+from calotype.runner.parallel import Group
 from calotype.runner.rows import Row, rows_of
 
 

@@ -38,7 +38,7 @@ def choose_kernels(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Kernels:
-    """Also switches the chains on or off, for the whole process."""
+    """`layers` have only this rank's heads. It also switches the chains on or off, for the whole process."""
     widest = max(layers, key=lambda layer: layer.head_size)
     if device.type == "cpu":
         backend = select_backend(config.attention_backend, device, dtype, widest.head_size)
@@ -46,8 +46,7 @@ def choose_kernels(
         ops.use_triton(interprets)
         return Kernels(backend, fused_chains=interprets)
 
-    heads = widest.num_heads // (config.tensor_parallel_size * config.sequence_parallel_size)
-    shape = AttentionShape(heads, widest.head_size, dtype, config.page_size)
+    shape = AttentionShape(widest.num_heads, widest.head_size, dtype, config.page_size)
     fused_chains = config.fused_chains and tuning.use_checked_chains(shape, device)
     if config.attention_backend != "auto":
         return Kernels(select_backend(config.attention_backend, device, dtype, widest.head_size), fused_chains)

@@ -15,6 +15,7 @@ from calotype.kv import DiffusionKVMetadata, KVCacheConfig, KVCacheGroup, KVCach
 from calotype.models.base.family import NativeFamily
 from calotype.runner import device as devices
 from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
+from calotype.runner.parallel import RankGrid
 
 SharedPool = dict[str, Any] | None
 """The pool's handle as plain values, if there are other replicas and they can use one."""
@@ -24,12 +25,12 @@ class KVPool:
     """`allocations` has each request's pages, and `own` the part of them that this rank's guidance group computes."""
 
     def __init__(
-        self, config: DiffusionConfig, family: NativeFamily, attention: AttentionBackend, guidance_group: int
+        self, config: DiffusionConfig, family: NativeFamily, attention: AttentionBackend, grid: RankGrid
     ) -> None:
         self._config = config
         self._device = family.device
-        self._guidance_group = guidance_group
-        self._layers = family.attention_layers()
+        self._guidance_group = grid.guidance.rank
+        self._layers = {name: grid.own_heads(layer) for name, layer in family.attention_layers().items()}
         self._handle: TensorHandle | None = None
         self._postponed_pages = 0
         self.cache_roles = sorted({layer.cache_role for layer in self._layers.values()})
@@ -39,16 +40,14 @@ class KVPool:
             config,
             family.device,
             attn_backend=attention,
-            head_parallel_size=config.tensor_parallel_size * config.sequence_parallel_size,
             allocate=self._allocate_shareable if config.data_parallel_size > 1 else None,
         )
         dtype = str(family.dtype).removeprefix("torch.")
-        self.backend.register_kv_cache_layers(
-            {
-                name: (layer, KVCacheSpec(layer.num_heads, layer.head_size, dtype, config.page_size, layer.cache_role))
-                for name, layer in self._layers.items()
-            }
-        )
+        registered = {}
+        for name, layer in self._layers.items():
+            spec = KVCacheSpec(layer.num_kv_heads, layer.head_size, dtype, config.page_size, layer.cache_role)
+            registered[name] = (layer, spec)
+        self.backend.register_kv_cache_layers(registered)
 
     @property
     def num_pages(self) -> int:

@@ -110,7 +110,7 @@ class DiffusionModelRunner:
         if isinstance(self.family, NativeFamily):
             if self.device.type == "cuda":
                 announce("choosing kernels")
-            layers = self.family.attention_layers().values()
+            layers = list(map(grid.own_heads, self.family.attention_layers().values()))
             kernels = choose_kernels(self.od_config, planner, checkpoint, layers, self.device, self.dtype)
             pool = self._set_up_steps(kernels.attention)
             loaded.attention_backend = kernels.attention.name
@@ -135,7 +135,7 @@ class DiffusionModelRunner:
 
     def _set_up_steps(self, attention: AttentionBackend) -> KVPool:
         config = self.od_config
-        self.kv_pool = KVPool(config, self.native, attention, self.grid.guidance.rank)
+        self.kv_pool = KVPool(config, self.native, attention, self.grid)
         self.batch_builder = ForwardBatchBuilder(self.native, self.kv_pool, self.grid.sequence, one_form=config.compile)
         self.block_skipper = BlockSkipper(self.batch_builder, self.grid.sequence)
         if config.compile:

@@ -1,6 +1,6 @@
 """The attention call that a transformer is given. It hides the rows, the pages and sequence parallelism."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from calotype.attention import DiffusionPagedAttentionAdapter, FullAttentionSpans
 from calotype.attention.plan import AttentionMetadata
 from calotype.kv import SEQUENCE_ROLE
+from calotype.layers.shards import shares
 from calotype.runner.parallel import Group
 
 
@@ -35,23 +36,45 @@ class PackedAttention:
     role: str = SEQUENCE_ROLE
 
     def __call__(self, layer: str, query: Tensor, key: Tensor | None = None, value: Tensor | None = None) -> Tensor:
-        ranks = self.group.size
-        if ranks == 1:
+        if self.group.size == 1:
             return self._attend(layer, query, key, value)
 
         # Trade this rank's tokens of all heads for all tokens of its own heads, and afterwards trade back.
-        held = [len(query)] * ranks
         rank_tokens = self.stream_rows[layer].rank_tokens if layer in self.stream_rows else self.rank_tokens
-        parts = [part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in (query, key, value) if part is not None]
-        traded = self.group.exchange(torch.stack(parts, dim=2).flatten(0, 1), held, rank_tokens)
-        returned = self.group.exchange(self._attend(layer, *traded.unbind(1)), rank_tokens, held)
-        return returned.unflatten(0, (ranks, len(query))).transpose(0, 1).flatten(1, 2)
+        by_part = [self._by_rank(layer, query, is_query=True)]
+        by_part += [self._by_rank(layer, part) for part in (key, value) if part is not None]
+        by_rank = list(zip(*by_part, strict=True))
+        own_heads = [part.shape[1] for part in by_rank[self.group.rank]]
+        traded = self._trade(by_rank, [tokens * sum(own_heads) for tokens in rank_tokens])
+        attended = self._attend(layer, *traded.unflatten(0, (-1, sum(own_heads))).split(own_heads, dim=1))
+
+        shapes = [part.shape[:2] for part in by_part[0]]
+        lengths = [shape.numel() for shape in shapes]
+        returned = self.group.exchange(attended.flatten(0, 1), [n * own_heads[0] for n in rank_tokens], lengths)
+        parts = [part.unflatten(0, shape) for part, shape in zip(returned.split(lengths), shapes, strict=True)]
+        return torch.cat(parts, dim=1)
 
     def store(self, layer: str, key: Tensor, value: Tensor) -> None:
         """Contexts are short, so every rank projects all their tokens and keeps its own heads."""
-        own_key = key.chunk(self.group.size, dim=1)[self.group.rank]
-        own_value = value.chunk(self.group.size, dim=1)[self.group.rank]
-        self.adapter.store(layer, own_key, own_value)
+        own = self.group.rank
+        self.adapter.store(layer, self._by_rank(layer, key)[own], self._by_rank(layer, value)[own])
+
+    def _by_rank(self, layer: str, heads: Tensor, *, is_query: bool = False) -> Sequence[Tensor]:
+        """The ranks' shares may differ by one K/V head, with its group of query heads."""
+        own = self.adapter.layers[layer]
+        group_size = own.num_heads // own.num_kv_heads if is_query else 1
+        groups = shares(heads.shape[1] // group_size, self.group.size)
+        return heads.split([group_size * count for count in groups], dim=1)
+
+    def _trade(self, by_rank: Sequence[Sequence[Tensor]], receive: list[int]) -> Tensor:
+        """Send each rank its parts, side by side. What travels is counted in heads of single tokens."""
+        first = by_rank[0][0]
+        shapes = [(len(first), sum(part.shape[1] for part in parts)) for parts in by_rank]
+        send = [tokens * heads for tokens, heads in shapes]
+        outgoing = first.new_empty(sum(send), first.shape[2])
+        for parts, shape, place in zip(by_rank, shapes, outgoing.split(send), strict=True):
+            torch.cat(list(parts), dim=1, out=place.unflatten(0, shape))
+        return self.group.exchange(outgoing, send, receive)
 
     def _attend(self, layer: str, query: Tensor, key: Tensor | None = None, value: Tensor | None = None) -> Tensor:
         if layer in self.stream_rows:

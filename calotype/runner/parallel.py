@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from calotype.config import DiffusionConfig
+from calotype.layers.attention import AttentionLayer
 
 _NO_TIMEOUT = datetime.timedelta(days=7)  # the engine watches for hangs, and can act on them
 _SHORT_VALUE = 56
@@ -150,6 +151,10 @@ class RankGrid:
         members = next(members for members in groups if self.rank in members)
         return Group(members.index(self.rank), size, groups[members])
 
+    def own_heads(self, layer: AttentionLayer) -> AttentionLayer:
+        """Tensor ranks divide a layer's heads, and sequence ranks divide each of those shares again."""
+        return layer.share(self.tensor.rank, self.tensor.size).share(self.sequence.rank, self.sequence.size)
+
     def share(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The leader's tensors, on every rank."""
         if self.replica.size == 1:
@@ -186,8 +191,3 @@ class RankGrid:
             raise CollectiveError("another rank left the forward early")
         fault = next((fault for _, fault in reports if fault), None)
         return self._guidance_control.first_fault(fault)
-
-
-def shares(total: int, parts: int) -> list[int]:
-    """`total` tokens divided as evenly as can be."""
-    return [total // parts + (part < total % parts) for part in range(parts)]

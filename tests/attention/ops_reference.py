@@ -11,15 +11,25 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 EPS = 1e-2  # large enough that a chain which forgot it would fail
 
 
-def exact_norm_modulate(x, scale, shift, index, eps):
+def exact_rms_norm(x, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def exact_norm_modulate(x, scale, shift, index, eps, rms_weight):
     slots = torch.zeros(len(x), dtype=torch.int64) if index is None else index
-    centred = x - x.mean(-1, keepdim=True)
-    normed = centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
+    if rms_weight is None:
+        normed = exact_rms_norm(x - x.mean(-1, keepdim=True), eps)
+    else:
+        normed = exact_rms_norm(x, eps) * rms_weight
     return normed * (1 + scale[slots]) + (0 if shift is None else shift[slots])
 
 
 def exact_gated_residual(x, update, gate, index):
     return x + (gate if index is None else gate[index]) * update
+
+
+def exact_normed_residual(x, update, gate, index, eps, rms_weight):
+    return exact_gated_residual(x, exact_rms_norm(update, eps) * rms_weight, gate, index)
 
 
 def exact_swiglu(x):
@@ -29,7 +39,7 @@ def exact_swiglu(x):
 
 def exact_norm_rope(x, weight, rope, eps):
     if weight is not None:
-        x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+        x = exact_rms_norm(x, eps) * weight
     cos, sin, result = rope[:, None, :, 0], rope[:, None, :, 1], torch.empty_like(x)
     result[..., 0::2] = x[..., 0::2] * cos - x[..., 1::2] * sin
     result[..., 1::2] = x[..., 0::2] * sin + x[..., 1::2] * cos
@@ -39,6 +49,7 @@ def exact_norm_rope(x, weight, rope, eps):
 EXACT = {
     "norm_modulate": exact_norm_modulate,
     "gated_residual": exact_gated_residual,
+    "normed_residual": exact_normed_residual,
     "swiglu": exact_swiglu,
     "norm_rope": exact_norm_rope,
 }
@@ -61,8 +72,10 @@ def random_arguments(seed, dtype, device="cpu"):
     angles = 7 * torch.rand(tokens, head_size // 2, generator=generator)
     rope = torch.stack([angles.cos(), angles.sin()], dim=-1).to(device)
     weight = rng.choice([None, view(1, head_size)[0], view(1, head_size)[0]])
+    shift, gain = rng.choice([None, shift, shift]), view(1, width, modulation)[0]
     return {
-        "norm_modulate": (view(tokens, width).add_(3), scale, rng.choice([None, shift, shift]), index, EPS),
+        "norm_modulate": (view(tokens, width).add_(3), scale, shift, index, EPS, gain if seed % 2 else None),
+        "normed_residual": (view(tokens, width), view(tokens, width).mul_(3), gate, index, EPS, gain),
         "gated_residual": (view(tokens, width), view(tokens, width), gate, index),
         "swiglu": (view(tokens, 2 * width),),
         "norm_rope": (view(tokens, heads * head_size).unflatten(1, (heads, head_size)), weight, rope, EPS),
@@ -97,6 +110,7 @@ def fp8_arguments(seed, dtype, width=None):
     return [
         (fp8_ops.norm_modulate, (x, scale, shift, torch.arange(tokens) % 2, 1e-6)),
         (fp8_ops.norm_modulate, (x, scale[:1], None, None, 1e-6)),
+        (fp8_ops.norm_modulate, (x, scale, shift, torch.arange(tokens) % 2, 1e-6, noise[-1, -width:])),
         (fp8_ops.activate, (x,)),
         (fp8_ops.activate, (wide, "swiglu")),
         (fp8_ops.activate, (wide, "swiglu", x)),

@@ -70,10 +70,11 @@ def oracle(model, prompt=None, *, seed, **arguments):
     pipeline = stock(model) if isinstance(model, Path) else model
     count = arguments.pop("num_images_per_prompt", 0) or arguments.pop("num_videos_per_prompt", 1)
     arguments.setdefault("output_type", "np")
-    outputs = [
-        pipeline(prompt=prompt, generator=torch.Generator("cpu").manual_seed(seed + index), **arguments)[0]
-        for index in range(count)
-    ]
+    outputs = []
+    for own_seed in range(seed, seed + count):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(own_seed)  # as the adapter does, for whatever a pipeline draws without its generator
+            outputs.append(pipeline(prompt=prompt, generator=torch.Generator().manual_seed(own_seed), **arguments)[0])
     return np.concatenate([np.asarray(output) for output in outputs])
 
 

@@ -7,8 +7,8 @@ counts and VAE strides (audio excepted); only widths, depths and vocabularies
 shrink. They produce noise, but noise that clearly depends on every input, so
 stock diffusers can act as an oracle for another implementation.
 
-`DiffusionPipeline.from_pretrained` opens them, except that qwen-image-2.1 then
-needs torchvision; `load_pipeline` never does. `example_call` gives fast arguments.
+`DiffusionPipeline.from_pretrained` opens most of them, and needs torchvision for
+Qwen's processors; `load_pipeline` opens all without. `example_call` gives fast arguments.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ from calotype.bench.components import (
     wan_components,
 )
 from calotype.bench.stock import load_pipeline
+from tests.support import builders
 
 __all__ = ["FAMILIES", "example_call", "load_pipeline", "make_checkpoint", "randomize", "update_json"]
 
@@ -200,18 +201,9 @@ def build_flux1(
         pooled_projection_dim=TEXT_WIDTH,
         guidance_embeds=not distilled,
     )
-    vae = diffusers.AutoencoderKL(
-        **IMAGE_VAE_SHAPE,
-        latent_channels=16,
-        scaling_factor=1.5,
-        shift_factor=0.06,
-        sample_size=64,
-        use_quant_conv=False,
-        use_post_quant_conv=False,
-    )
     return getattr(diffusers, pipeline)(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=not distilled),
-        vae=randomize(vae, seed, "vae", VAE_GAINS),
+        vae=builders.sixteen_channel_vae(seed),
         text_encoder=clip_encoder(seed, "clip", tokenizer, projection=False),
         tokenizer=tokenizer,
         text_encoder_2=t5_encoder(seed, len(tokenizer_2)),
@@ -226,6 +218,21 @@ FAMILIES: dict[str, Callable[[int, str], DiffusionPipeline]] = BUILDERS | {
     "flux1-schnell": partial(build_flux1, pipeline="FluxPipeline", distilled=True),
     "flux1-kontext": partial(build_flux1, pipeline="FluxKontextPipeline"),
     "flux1-fill": partial(build_flux1, pipeline="FluxFillPipeline", in_channels=384),
+    "flux2": builders.build_flux2,
+    "flux3": builders.build_flux3,
+    "flux3-distilled": partial(builders.build_flux3, distilled=True),
+    "krea2": builders.build_krea2,
+    "krea2-turbo": partial(builders.build_krea2, distilled=True),
+    "qwen-image": builders.build_qwen_image_1,
+    "qwen-image-edit": partial(builders.build_qwen_image_1, pipeline="QwenImageEditPipeline"),
+    "qwen-image-edit-2511": partial(
+        builders.build_qwen_image_1, pipeline="QwenImageEditPlusPipeline", zero_cond_t=True
+    ),
+    "wan-i2v": builders.build_wan_with_clip,
+    "wan-flf2v": partial(builders.build_wan_with_clip, last_frame=True),
+    "wan2.2-i2v": builders.build_wan_experts_from_picture,
+    "wan-5b": builders.build_wan_5b,
+    "z-image": builders.build_z_image,
     "stable-audio": build_stable_audio,
     "sdxl": build_sdxl,
     "sd3": build_sd3,
@@ -238,7 +245,7 @@ BENCH_FAMILIES = ("qwen-image-2.1", "flux2-klein-kv")
 
 def reshape_transformers(pipeline: DiffusionPipeline, family: str, seed: int, changes: Mapping[str, Any]) -> None:
     """Replace the pipeline's transformers by ones whose configs have `changes`."""
-    gains = KLEIN_GAINS if "klein" in family else DIT_GAINS if "qwen" in family else WAN_GAINS
+    gains = KLEIN_GAINS if "flux" in family else DIT_GAINS if "qwen" in family else WAN_GAINS
     for name in ("transformer", "transformer_2"):
         if (old := pipeline.components.get(name)) is not None:
             config = {key: value for key, value in old.config.items() if not key.startswith("_")}
@@ -263,6 +270,8 @@ def make_checkpoint(
         save(pipeline.to(torch.bfloat16), out, max_shard_size="100KB")
     else:
         save(pipeline, out)
+    if family == "flux2":  # as published, though that class cannot be made without torchvision
+        update_json(out / "model_index.json", tokenizer=["transformers", "PixtralProcessor"])
     return out
 
 
@@ -272,12 +281,12 @@ def example_call(family: str) -> dict[str, Any]:
     video = {"height": 32, "width": 32, "num_frames": 9}
     shape: dict[str, dict[str, Any]] = {
         "qwen-image-2.1": image | {"output_resolution": 64},
-        "wan": video,
-        "wan2.2": video,
         "anyflow-far": {"height": 64, "width": 64, "num_frames": 21},
         "stable-audio": {"audio_end_in_s": 1.0},
     }
-    return {"prompt": "a red fox in the snow", "num_inference_steps": 4} | shape.get(family, image)
+    return {"prompt": "a red fox in the snow", "num_inference_steps": 4} | shape.get(
+        family, video if "wan" in family else image
+    )
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.checkpoint import INDEX_FILE, Checkpoint
 from calotype.inputs.tokenizer import require_sentencepiece
 from calotype.loader.components import Loader, pipeline_class, require_vocabulary
+from calotype.loader.processors import takes_video, without_video
 from calotype.memory.shortage import is_out_of_memory
 from calotype.models.adapter.loras import needs_own_loader
 from calotype.models.adapter.plan import OWN, Report
@@ -99,8 +100,8 @@ def _load_processors(loader: Loader, models: Collection[str]) -> dict[str, Any]:
         if checkpoint.single_file(name):
             raise InvalidRequestError(f"the {name}, a {checkpoint.index[name][1]}, can be replaced only by a folder")
         stock = _stock_class(loader, name)
-        if stock and "video_processor" in inspect.signature(stock.__init__).parameters:
-            processors[name] = _without_video(stock).from_pretrained(checkpoint.locate(name))
+        if stock and takes_video(stock) and not transformers.utils.is_torchvision_available():
+            processors[name] = without_video(stock).from_pretrained(checkpoint.locate(name))
     return processors
 
 
@@ -125,17 +126,6 @@ def _as_one_folder(checkpoint: Checkpoint) -> Iterator[Path]:
         for code in checkpoint.path.glob("*.py"):
             (folder / code.name).symlink_to(code)
         yield folder
-
-
-def _without_video(processor: Any) -> Any:
-    """Only a processor's video part needs torchvision, and transformers loads the parts that the constructor names."""
-    if transformers.utils.is_torchvision_available():
-        return processor
-
-    def construct(self: Any, image_processor: Any = None, tokenizer: Any = None, chat_template: Any = None) -> None:
-        processor.__init__(self, image_processor, tokenizer, chat_template=chat_template)
-
-    return type(processor.__name__, (processor,), {"__init__": construct})
 
 
 def describe_pipelines(pipelines: dict[str, Any]) -> Report:

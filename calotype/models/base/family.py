@@ -123,7 +123,7 @@ class NativeFamily(Family, ABC):
 
     @abstractmethod
     def step_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:
-        """The tokens that a row computes at this step. Exactly one segment is the target."""
+        """The tokens that a row computes at this step. Those of the target are marked so."""
 
     @abstractmethod
     def decode(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
@@ -267,13 +267,7 @@ class NativeFamily(Family, ABC):
 
     def cached(self, key: Hashable, encode: Callable[[], Tensor]) -> Tensor:
         """An encoding by its content's `key`. Nobody may modify the result."""
-        key = (key, self.lora_cache.of_encoders)
-        encoding = self._encodings.get(key)
-        if encoding is None:
-            encoding = encode()
-            if 0 < encoding.nbytes <= self._encodings.maxsize:
-                self._encodings[key] = encoding
-        return encoding
+        return remembered(self._encodings, (key, self.lora_cache.of_encoders), encode)
 
     def is_worth_encoding_ahead(self, key: Hashable) -> bool:
         return self._encodings.maxsize > 0 and (key, self.lora_cache.of_encoders) not in self._encodings
@@ -284,6 +278,15 @@ class NativeFamily(Family, ABC):
     def private_vae(self, *, tiling: bool = False) -> Any:
         """The VAE's weights with settings and frame caches of their own, so that calls cannot disturb each other."""
         return private_copy(self.vae, tiling)
+
+
+def remembered(cache: LRUCache[Hashable, Tensor], key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+    tensor = cache.get(key)
+    if tensor is None:
+        tensor = compute()
+        if 0 < tensor.nbytes <= cache.maxsize:
+            cache[key] = tensor
+    return tensor
 
 
 def finite(tensor: Tensor) -> Tensor:

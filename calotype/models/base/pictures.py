@@ -23,6 +23,7 @@ class InputPictures:
 
     def __init__(self, inputs: Mapping[str, Any], autoencoder: Autoencoder, repaint: Repaint | None) -> None:
         self._inputs = inputs
+        self._repaint = repaint
         self._stride = autoencoder.stride
         self._processor = VaeImageProcessor(vae_scale_factor=self._stride, vae_latent_channels=autoencoder.channels)
         self._resized: dict[Picture, Any] = {}
@@ -48,10 +49,12 @@ class InputPictures:
         height, width = self._sides(picture)
         with _refusing(picture.argument):
             source = self.resized(picture)
-            if picture.size not in (None, (height, width)):
+            if picture.fit == "crop":
                 left = (source.width - width) // 2
                 top = (source.height - height) // 2
                 source = source.crop((left, top, left + width, top + height))
+            elif picture.fit == "mirror":
+                source = _mirrored(source, height, width, self._stride)
             if picture.mode is None and isinstance(source, Image.Image):
                 source = source.convert("RGB")
             pixels = self._preprocess(self._processor, source, picture)
@@ -74,8 +77,9 @@ class InputPictures:
     def _preprocess(self, processor: Any, source: Any, picture: Picture) -> Tensor:
         if isinstance(source, Tensor):
             source = source.clone()  # the processor binarises in place
-        fit = "default" if self._region is None else "fill"
-        return processor.preprocess(source, *self._sides(picture), fit, self._region)
+        if self._region is None or picture.fit != "stretch":
+            return processor.preprocess(source, *self._sides(picture))
+        return processor.preprocess(source, *self._sides(picture), "fill", self._region)
 
     def _sides(self, picture: Picture) -> tuple[int, int]:
         rows, columns = picture.shape[-2:]
@@ -83,7 +87,12 @@ class InputPictures:
 
     def _mask(self) -> Any:
         mask = self._given("mask_image", 0)
-        return mask.convert("RGB") if isinstance(mask, Image.Image) else mask
+        if not isinstance(mask, Image.Image):
+            return mask
+        mask = mask.convert("RGB")
+        if self._repaint is not None and self._repaint.pastes and self._repaint.picture.size:
+            return self._processor.resize(mask, *self._repaint.picture.size)  # the region is one of both
+        return mask
 
     def _given(self, argument: str, index: int) -> Any:
         given = self._inputs[argument]
@@ -92,6 +101,15 @@ class InputPictures:
         if isinstance(given, Tensor):
             return given.reshape(1, -1, *given.shape[-2:]).to(torch.result_type(given, 1.0))
         return given
+
+
+def _mirrored(picture: Image.Image, height: int, width: int, stride: int) -> Image.Image:
+    """The picture in the middle of a larger one. The edge of a tiny one is repeated too."""
+    left = (width - picture.width) // 2
+    top = (height - picture.height) // 2
+    margins = ((top, height - picture.height - top), (left, width - picture.width - left), (0, 0))
+    mode: Any = "reflect" if min(picture.size) > stride else "symmetric"
+    return Image.fromarray(np.pad(np.asarray(picture), margins, mode))
 
 
 def video_pixels(video: Any, sampling: DiffusionSamplingParams) -> Tensor:

@@ -17,7 +17,9 @@ from calotype.segments import Repaint
 if TYPE_CHECKING:
     from calotype.models.base.segment_family import SegmentFamily
 
-_SOURCE = "repaint source"
+SOURCE = "repaint source"
+NOISE = "repaint noise"
+"""What the source is noised with, if not the request's starting latents."""
 _MASK = "repaint mask"
 
 
@@ -35,23 +37,25 @@ def encode_repaint(
     if posterior.shape[2:] != tuple(side * size for side, size in zip(picture.shape, autoencoder.patch, strict=True)):
         raise InvalidRequestError(f"{picture.argument} holds latents of another size than height and width call for")
     draws = [autoencoder.tokens(posterior, generator if repaint.samples else None) for generator in state.generators]
-    encoded = {_SOURCE: torch.cat(draws).to(family.latent_dtype or family.dtype)}
-    if repaint.keeps_unmasked:
-        # The mask may vary within a token, so it is made at the size of the latents and cut up like them.
+    encoded = {SOURCE: torch.cat(draws).to(family.latent_dtype or family.dtype)}
+    if not repaint.keeps_unmasked:
+        return encoded
+    if repaint.blends_tokens:
+        mask = F.interpolate(pictures.mask(picture), picture.shape[-2:], mode="bilinear").reshape(1, -1, 1)
+    else:  # it may vary within a token, so it is made at the size of the latents and cut up like them
         mask = F.interpolate(pictures.mask(picture), posterior.shape[-2:])
-        mask = mask.expand(-1, autoencoder.channels, -1, -1)
-        encoded[_MASK] = patchify(mask, autoencoder.patch[-2:]).to(family.device) > 0
-    return encoded
+        mask = patchify(mask.expand(-1, autoencoder.channels, -1, -1), autoencoder.patch[-2:])
+    return encoded | {_MASK: mask.to(family.device, encoded[SOURCE].dtype)}
 
 
 def noised_source(state: DiffusionRequestState) -> Tensor:
     """The source picture with as much of the request's noise as the coming step expects."""
     sigma = float(state.scheduler.sigmas[state.step_index])
-    return torch.lerp(state.encoded[_SOURCE], state.encoded["latents"], sigma)
+    return torch.lerp(state.encoded[SOURCE], state.encoded.get(NOISE, state.encoded["latents"]), sigma)
 
 
 def keep_unmasked(state: DiffusionRequestState) -> Tensor:
     """The latents after a step, with the source picture put back outside the mask."""
     assert state.latents is not None
-    kept = state.encoded[_SOURCE] if state.denoise_completed else noised_source(state)
-    return torch.where(state.encoded[_MASK], state.latents, kept)
+    kept = state.encoded[SOURCE] if state.denoise_completed else noised_source(state)
+    return torch.lerp(kept, state.latents.to(kept.dtype), state.encoded[_MASK])

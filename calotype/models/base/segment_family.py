@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 
 from calotype.errors import InvalidRequestError
@@ -19,9 +20,10 @@ from calotype.memory.convoy import run_in_convoy
 from calotype.models.base.autoencoder import Autoencoder, private_copy
 from calotype.models.base.family import Decoded, NativeFamily
 from calotype.models.base.pictures import InputPictures, paste_back
-from calotype.models.base.repaint import encode_repaint, keep_unmasked, noised_source
+from calotype.models.base.precomputed import SCHEDULE, modulate_schedule, refine_streams, schedule_times
+from calotype.models.base.repaint import SOURCE, encode_repaint, keep_unmasked, noised_source
 from calotype.models.base.state import DiffusionRequestState
-from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Target, Text, argument_prefix
+from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Source, Target, Text, argument_prefix
 
 _MOST_IN_ONE_VISIT = 10
 
@@ -41,11 +43,18 @@ class SegmentFamily(NativeFamily):
     """That of the noise and the solver, if not the model's."""
     solvers_space_flow_sigmas = False
     """Whether a solver with `use_flow_sigmas` spaces its own steps, where others get evenly spaced sigmas."""
+    tiles_pictures = False
+    """Whether `vae_tiling` applies to encoding too. It must not for a family that stores its pictures' K/V."""
     autoencoder: Autoencoder
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self.solver = loader.solver()
+        self.solver = self.load_solver(loader)
+        # A cache of their own, because one of them is as large as all the prompts together.
+        self._schedules: LRUCache[Hashable, Tensor] = LRUCache(self._encodings.maxsize, self._encodings.getsizeof)
+
+    def load_solver(self, loader: Loader) -> Any:
+        return loader.solver()
 
     def load_transformer(
         self,
@@ -78,8 +87,11 @@ class SegmentFamily(NativeFamily):
         return self.autoencoder.encode(pictures.pixels(picture), self.tiles_encoding(state))[0].to(self.dtype)
 
     def tiles_encoding(self, state: DiffusionRequestState) -> bool:
-        """Whether pictures are encoded in tiles. It must not be so for a family that stores their K/V."""
-        return False
+        return self.tiles_pictures and bool(state.sampling.vae_tiling)
+
+    def noise_dtype(self, state: DiffusionRequestState) -> torch.dtype:
+        """The same seed gives other noise in another dtype."""
+        return self.latent_dtype or self.dtype
 
     def times(self, state: DiffusionRequestState, segment: SegmentSpec) -> tuple[float, ...]:
         """The numbers that condition a segment's modulation, as `Transformer.condition` reads them."""
@@ -96,6 +108,8 @@ class SegmentFamily(NativeFamily):
         if isinstance(segment, Text):
             embeds = state.encoded.get(f"{argument_prefix(branch)}prompt_embeds")
             return None if embeds is None else embeds[segment.start : segment.start + segment.length]
+        if isinstance(segment, Source):
+            return state.encoded[SOURCE][output].to(self.dtype)
         assert state.latents is not None
         latents = state.latents[output].to(self.dtype)
         if "condition" in state.encoded:
@@ -141,9 +155,21 @@ class SegmentFamily(NativeFamily):
                 if isinstance(segment, Picture) and segment.name not in encoded:
                     encode = functools.partial(self.encode_picture, state, segment, pictures)
                     encoded[segment.name] = self.cached_picture(state, segment, segment.label, encode)
+        if self._first_expert.refined_streams:
+            encoded |= refine_streams(self, state.plan.branches, encoded)
         if state.latents is None:
+            if self._first_expert.scheduled_width:
+                encoded[SCHEDULE] = modulate_schedule(self, state, self._schedules)
             encoded |= self.draw(state, inputs, pictures)
         return encoded
+
+    @property
+    def _first_expert(self) -> Transformer:
+        return self[next(iter(self.transformers))]
+
+    def clear_caches(self) -> None:
+        super().clear_caches()
+        self._schedules.clear()
 
     def encode_ahead(self, state: DiffusionRequestState, upcoming: Sequence[Prompt]) -> None:
         """If the request has to bring the encoder to the GPU, other prompts share the visit."""
@@ -190,8 +216,8 @@ class SegmentFamily(NativeFamily):
         return self.cached(("pooled", prompt), lambda: self.encode_pooled(prompt))
 
     def _take(self, given: Any) -> Tensor:
-        """A caller's tensor or array, without its batch axis."""
-        return torch.as_tensor(given)[0].to(self.device, self.dtype)
+        """A caller's tensor or array, without its batch axis, or the only one of a list."""
+        return torch.as_tensor(given[0]).to(self.device, self.dtype)
 
     def private_vae(self, *, tiling: bool = False) -> Any:
         return private_copy(self.autoencoder.vae, tiling)
@@ -200,7 +226,7 @@ class SegmentFamily(NativeFamily):
 
     def noise(self, state: DiffusionRequestState, generator: torch.Generator) -> Tensor:
         sides = [tokens * size for tokens, size in zip(state.first_branch.target.shape, self.patch, strict=True)]
-        noise = torch.randn(1, self.channels, *sides, generator=generator, dtype=self.latent_dtype or self.dtype)
+        noise = torch.randn(1, self.channels, *sides, generator=generator, dtype=self.noise_dtype(state))
         return self.pack_latents(state, noise)[0]
 
     def pack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
@@ -225,6 +251,9 @@ class SegmentFamily(NativeFamily):
 
     def begin_chunk(self, state: DiffusionRequestState) -> None:
         super().begin_chunk(state)
+        if SCHEDULE in state.encoded:
+            times = schedule_times(state, state.scheduler.timesteps)
+            state.vectors_by_time = dict(zip(times, state.encoded[SCHEDULE].unbind(), strict=True))
         repaint = state.first_branch.target.repaint
         if repaint is not None and not repaint.has_latents:
             state.latents = noised_source(state)
@@ -236,14 +265,18 @@ class SegmentFamily(NativeFamily):
         return [self._fill(state, segment, branch, output) for segment in state.segments(branch) if not segment.stored]
 
     def _fill(self, state: DiffusionRequestState, segment: SegmentSpec, branch: int, output: int) -> Segment:
+        times = self.times(state, segment)
+        vector = state.encoded.get(f"{argument_prefix(branch)}pooled_prompt_embeds")
+        if state.vectors_by_time:
+            vector = state.vectors_by_time[times[0]]
         return Segment(
             segment.stream,
             self.features(state, segment, branch, output),
             positions_of(segment),
-            self.times(state, segment),
+            times,
             segment.span,
             target=isinstance(segment, Target),
-            vector=state.encoded.get(f"{argument_prefix(branch)}pooled_prompt_embeds"),
+            vector=vector,
         )
 
     def context_features(self, state: DiffusionRequestState, context_id: str) -> tuple[str, Tensor]:
@@ -268,7 +301,11 @@ class SegmentFamily(NativeFamily):
     # Decoding.
 
     def decode(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
-        pixels = self.autoencoder.decode(latents, state.first_branch.target.shape, bool(state.sampling.vae_tiling))
+        target = state.first_branch.target
+        pixels = self.autoencoder.decode(latents, target.shape, bool(state.sampling.vae_tiling))
+        if target.crop is not None:
+            left, top, right, bottom = target.crop
+            pixels = pixels[..., top:bottom, left:right]
         return pixels.squeeze(2) if self.output_kind == "images" else pixels
 
     def preview(self, state: DiffusionRequestState, latents: Tensor, prediction: Tensor) -> Tensor:

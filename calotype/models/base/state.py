@@ -92,6 +92,8 @@ class DiffusionRequestState:
     loras: tuple[LoRAFile, ...] = ()
     encoded: dict[str, Tensor] = field(default_factory=dict)
     """What the family's `encode` returned."""
+    vectors_by_time: dict[float, Tensor] = field(default_factory=dict)
+    """For a transformer that computes its modulation for a whole schedule."""
     stored: dict[int | str, int] = field(default_factory=dict)
     """Tokens that are already in pages, by sequence id and by context id."""
 

@@ -25,6 +25,7 @@ class Flux(SegmentFamily):
     channels = LATENT_CHANNELS
     patch = (2, 2)
     solvers_space_flow_sigmas = True
+    tiles_pictures = True
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -51,9 +52,6 @@ class Flux(SegmentFamily):
     def _token_ids(self, tokenizer: Any, text: str, length: int) -> Tensor:
         tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return tokens.input_ids.to(self.device)
-
-    def tiles_encoding(self, state: DiffusionRequestState) -> bool:
-        return bool(state.sampling.vae_tiling)
 
     def times(self, state: DiffusionRequestState, segment: SegmentSpec) -> tuple[float, ...]:
         return state.time, state.sampling.guidance_scale or 0.0

@@ -1,31 +1,22 @@
 """Plans FLUX.1 requests. Every token sees every other at the current time, so no K/V outlives a step."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
-from calotype.inputs.arguments import Parameter
 from calotype.inputs.call import Call
-from calotype.inputs.checkpoint import Checkpoint
-from calotype.inputs.repaint import RepaintArguments, plan_repaint
-from calotype.inputs.segment_planner import SegmentPlanner, why_not_stock
+from calotype.inputs.repaint import RepaintArguments, ignore_masked_latents, plan_repaint
+from calotype.inputs.segment_planner import AttentionOptions
+from calotype.inputs.stock_planner import EULER, StockPlanner
 from calotype.segments import Branch, Picture, Prompt, SegmentSpec, Target, Text, argument_prefix
 
 STRIDE = 16
 LATENT_CHANNELS = 16
 
 _USUAL_SIDE = 1024
-_COMPONENTS = {
-    "scheduler": "FlowMatchEulerDiscreteScheduler",
-    "text_encoder": "CLIPTextModel",
-    "text_encoder_2": "T5EncoderModel",
-    "transformer": "FluxTransformer2DModel",
-    "vae": "AutoencoderKL",
-}
 _PROMPT_INPUTS = frozenset({"prompt_embeds", "pooled_prompt_embeds"})
 _NEGATIVE_INPUTS = frozenset({"negative_prompt_embeds", "negative_pooled_prompt_embeds"})
 _IP_ADAPTER_INPUTS = frozenset(
@@ -48,11 +39,6 @@ class FluxConfig(Struct):
     axes_dims_rope: tuple[int, ...] = (16, 56, 56)
 
 
-class VaeConfig(Struct):
-    latent_channels: int = 4
-    block_out_channels: tuple[int, ...] = (64,)
-
-
 class FillArguments(RepaintArguments):
     num_inference_steps: int = 50
     height: int = _USUAL_SIDE
@@ -60,7 +46,7 @@ class FillArguments(RepaintArguments):
     guidance_scale: float | None = None
     prompt_2: str | None = None
     max_sequence_length: Annotated[int, checks.integer(1, 512)] = 512
-    joint_attention_kwargs: Annotated[dict[str, Any] | None, checks.dictionary] = None
+    joint_attention_kwargs: AttentionOptions = None
 
 
 class FluxArguments(FillArguments):
@@ -78,20 +64,19 @@ class KontextArguments(FluxArguments):
 A = TypeVar("A", bound=FillArguments)
 
 
-class _Flux1Planner(SegmentPlanner[A]):
+class _Flux1Planner(StockPlanner[A]):
     """What the three pipelines have in common: their text."""
 
     family = "calotype.models.flux.family.Flux"
     stores_kv = False
-
-    @classmethod
-    def why_adapter(cls, checkpoint: Checkpoint, config: DiffusionConfig) -> str | None:
-        if reason := why_not_stock(checkpoint, config, _COMPONENTS):
-            return reason
-        vae = checkpoint.settings(VaeConfig, "vae")
-        if vae.latent_channels != LATENT_CHANNELS or 2 ** len(vae.block_out_channels) != STRIDE:
-            return "its VAE's latents have another shape than the usual one's"
-        return None
+    components: ClassVar = {
+        "scheduler": EULER,
+        "text_encoder": ["CLIPTextModel"],
+        "text_encoder_2": ["T5EncoderModel"],
+        "transformer": ["FluxTransformer2DModel"],
+        "vae": ["AutoencoderKL"],
+    }
+    usual_latents = (LATENT_CHANNELS, 8)
 
     def read_checkpoint(self) -> None:
         self._model = self.checkpoint.settings(FluxConfig, "transformer")
@@ -100,22 +85,15 @@ class _Flux1Planner(SegmentPlanner[A]):
         if len(self.checkpoint.left_out) == 1:
             raise InvalidRequestError("a prompt needs text_encoder and text_encoder_2, so leave out both or neither")
 
-    def parameters(self) -> dict[str, Parameter]:
-        any_sigmas = checks.list_of(checks.number(), self.config.max_steps, "max_steps")
-        return super().parameters() | {"sigmas": Parameter(any_sigmas)}
-
     def _branches(self, call: Call, arguments: A, pictures: list[SegmentSpec], guidance: float) -> list[Branch]:
         """`pictures` are the target and any reference. `guidance` is the default of the scale that is embedded."""
         call.refuse(_IP_ADAPTER_INPUTS, "needs an IP-Adapter, and none is loaded")
         if arguments.guidance_scale and call.has("guidance_scale") and not self._model.guidance_embeds:
             call.warn("guidance_scale has no effect: this checkpoint embeds no guidance")
         if not self._model.guidance_embeds:
-            self.warn_of_default_steps(call, made_for=4)
+            self.warn_of_distilled_defaults(call, num_inference_steps=4)
         if arguments.guidance_scale is None:
             arguments.guidance_scale = guidance
-        if arguments.joint_attention_kwargs:
-            self.fold_lora_scale(call, "joint_attention_kwargs", arguments.joint_attention_kwargs)
-            arguments.joint_attention_kwargs = {}  # or a call with the result's settings would scale them again
 
         texts = [(call.request.prompt, arguments.prompt_2)]
         if isinstance(arguments, FluxArguments):
@@ -170,9 +148,7 @@ class FluxPlanner(_Flux1Planner[FluxArguments]):
     input_names |= {"latents", "image", "mask_image", "masked_image_latents"}
 
     def describe(self, call: Call, arguments: FluxArguments) -> list[Branch]:
-        call.refuse_without("mask_image", "masked_image_latents")
-        if call.has("masked_image_latents"):
-            call.warn("masked_image_latents has no effect: only FLUX.1 Fill reads the masked picture")
+        ignore_masked_latents(call)
         target = self._target(call, arguments, masks_latents=call.has("mask_image"))
         target = replace(target, repaint=plan_repaint(call, arguments, target.shape, strength=0.6))
         return self._branches(call, arguments, [target], guidance=7.0 if target.repaint else 3.5)

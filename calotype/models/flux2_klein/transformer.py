@@ -7,6 +7,7 @@ from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import JOINT, Block, Condition, ParallelBlock, split_modulation
 from calotype.layers.mlp import Expansion
+from calotype.layers.shards import Width
 from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
@@ -28,7 +29,8 @@ class KleinTransformer(Transformer):
 
         features = config.timestep_guidance_channels
         self.time_in = load.time_embedder("time_guidance_embed.timestep_embedder", features)
-        if config.guidance_embeds:  # the klein pipelines never feed it, but a LoRA may name it
+        self.guidance_in = None
+        if config.guidance_embeds:
             self.guidance_in = load.time_embedder("time_guidance_embed.guidance_embedder", features)
         self.text_modulation = load.modulation("double_stream_modulation_txt.linear", 6)
         self.image_modulation = load.modulation("double_stream_modulation_img.linear", 6)
@@ -44,8 +46,12 @@ class KleinTransformer(Transformer):
         self.output = load.output_layer(config.out_channels or config.in_channels)
 
     def condition(self, batch: ForwardBatch) -> Condition:
-        # The round trip in the model's dtype is part of how it was trained to read time.
-        time = F.silu(self.time_in(batch.times[:, 0].to(self.dtype) / 1000 * 1000))
+        """After its time, a slot has a guidance scale only for dev: the klein pipelines never give one."""
+        times = batch.times.to(self.dtype)
+        time = self.time_in(times[:, 0] / 1000 * 1000)  # the round trip is part of how it was trained to read time
+        if self.guidance_in is not None and times.shape[1] > 1:
+            time = time + self.guidance_in(times[:, 1] * 1000)
+        time = F.silu(time)
         shared = {
             "text": split_modulation(self.text_modulation(time), 2),
             "image": split_modulation(self.image_modulation(time), 2),
@@ -57,7 +63,7 @@ class KleinTransformer(Transformer):
 def _parallel_block(load: BlockLoader, name: str) -> ParallelBlock:
     """The checkpoint's one input layer is read as two, so that the last block can run the second on fewer tokens."""
     fused = f"{name}.attn.to_qkv_mlp_proj"
-    widths = [load.width] * 3 + [load.inner] * 2
+    widths: list[Width] = [*[load.attention.query_heads] * 3, load.inner, load.inner]
     qkv = load.weights.column_sections(fused, widths, slice(0, 3), load.width)
     mlp = Expansion(load.weights.column_sections(fused, widths, slice(3, 5), load.width), gated=True)
     return load.parallel_block(name, mlp, f"{name}.attn.to_out", qkv=qkv)

@@ -4,22 +4,29 @@ import itertools
 import math
 from typing import Annotated, Any
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
 from calotype.inputs.call import Call, InputPicture
-from calotype.inputs.segment_planner import SegmentPlanner
-from calotype.inputs.tokenizer import TextTokenizer, encoder_pixel_range
-from calotype.segments import Branch, Picture, Position, Prompt, SegmentSpec, Target, Text, argument_prefix
+from calotype.inputs.qwen_vl import (
+    END_OF_TURN,
+    MOST_ASPECT_RATIO,
+    PICTURE_TOKEN,
+    Vision,
+    centred,
+    refuse_picture_tokens,
+    size_at_area,
+)
+from calotype.inputs.segment_planner import SegmentPlanner, unmasked_runs
+from calotype.inputs.tokenizer import TextTokenizer
+from calotype.segments import Branch, Picture, Prompt, SegmentSpec, Target, Text, argument_prefix
 
 STRIDE = 16
 SIDE_MULTIPLE = 2 * STRIDE  # one slot of the text encoder stands for 2x2 latents
 
 _SYSTEM_PROMPT = "Comprehend and analyze the provided prompt."
-_IMAGE_SLOT = "<|image_pad|>"
 
 
 class QwenConfig(Struct):
@@ -75,12 +82,12 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
         self._tokenizer = TextTokenizer(self.checkpoint, "processor")
         system = self._tokenizer.chat([{"role": "system", "content": [{"type": "text", "text": _SYSTEM_PROMPT}]}])
         self._system_len = len(self._tokenizer.encode(system))
-        self._least_pixels, self._most_pixels = encoder_pixel_range(self.checkpoint, "processor")
+        self._vision = Vision.of(self.checkpoint, "processor")
         self.heads = self._model.num_attention_heads
         self.text_width = self._model.context_in_dim
 
     def warmup_arguments(self) -> dict[str, Any]:
-        multiples = max(2, math.ceil(math.sqrt(self._least_pixels) / SIDE_MULTIPLE))
+        multiples = max(2, math.ceil(math.sqrt(self._vision.least_pixels) / SIDE_MULTIPLE))
         return super().warmup_arguments() | {"output_resolution": multiples * SIDE_MULTIPLE}
 
     def describe(self, call: Call, arguments: QwenArguments) -> list[Branch]:
@@ -110,7 +117,7 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
         for branch, text in enumerate(texts):
             prompt, prefix, end = self._prefix(call, branch, text, references)
             prefix = [replace(segment, clean=clean, stored=clean and arguments.use_kv_cache) for segment in prefix]
-            branches.append(Branch(prompt, (*prefix, replace(target, origin=_centred(end, target.shape)))))
+            branches.append(Branch(prompt, (*prefix, replace(target, origin=centred(end, target.shape)))))
         return branches
 
     def _prefix(
@@ -126,18 +133,18 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
             if references:
                 raise InvalidRequestError(f"{name}_embeds does not go with image")
             # Masked tokens are dropped, but still take a position.
-            for start, stop in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist():
-                segments.append(_text(start, embedded, stop - start))
-                embedded += stop - start
+            for unmasked in unmasked_runs(mask):
+                segments.append(_text(unmasked.start, embedded, len(unmasked)))
+                embedded += len(unmasked)
             return given, segments, given.length
 
         ids = self._tokenise(name, text or " ", len(references))
-        (slot,) = self._tokenizer.encode(_IMAGE_SLOT)
+        (slot,) = self._tokenizer.encode(PICTURE_TOKEN)
         pictures = iter(references)
         for is_slot, tokens in itertools.groupby(ids[self._system_len :], lambda token: token == slot):
             if is_slot:
                 picture = next(pictures)
-                segments.append(replace(picture, origin=_centred(position, picture.shape)))
+                segments.append(replace(picture, origin=centred(position, picture.shape)))
                 position += max(picture.shape)
             else:
                 run = tuple(tokens)
@@ -148,27 +155,23 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
         return prompt, segments, position
 
     def _tokenise(self, name: str, text: str, references: int) -> list[int]:
-        for token in (_IMAGE_SLOT, "<|video_pad|>"):
-            if token in text:
-                raise InvalidRequestError(f"{name} must not contain {token}, which stands for a picture")
+        refuse_picture_tokens(name, text)
         slots = " ".join(
-            f"<image{index + 1}><|vision_start|>{_IMAGE_SLOT}<|vision_end|>" for index in range(references)
+            f"<image{index + 1}><|vision_start|>{PICTURE_TOKEN}<|vision_end|>" for index in range(references)
         )
-        turns = (f"system\n{_SYSTEM_PROMPT}<|im_end|>\n", f"user\n{slots}{text}<|im_end|>\n", "assistant\n")
-        return self._tokenizer.encode("".join(f"<|im_start|>{turn}" for turn in turns))
+        system = f"<|im_start|>system\n{_SYSTEM_PROMPT}<|im_end|>\n"
+        return self._tokenizer.encode(f"{system}<|im_start|>user\n{slots}{text}{END_OF_TURN}")
 
     def _reference_size(self, picture: InputPicture, resolution: int) -> tuple[int, int]:
         """(height, width) at the same aspect ratio and an area of `resolution` squared."""
-        ratio = picture.width / picture.height
-        exact_width = math.sqrt(resolution * resolution * ratio)
-        height = round(exact_width / ratio / SIDE_MULTIPLE) * SIDE_MULTIPLE
-        width = round(exact_width / SIDE_MULTIPLE) * SIDE_MULTIPLE
-        most = min(self._most_pixels, self.config.max_pixels)
-        if not self._least_pixels <= width * height <= most or max(width, height) > 200 * min(width, height):
+        height, width = size_at_area(picture, resolution**2)
+        least = self._vision.least_pixels
+        most = min(self._vision.most_pixels, self.config.max_pixels)
+        if not least <= width * height <= most or max(width, height) > MOST_ASPECT_RATIO * min(width, height):
             raise InvalidRequestError(
                 f"at output_resolution={resolution} the {picture.width}x{picture.height} image becomes "
-                f"{width}x{height}, and the model reads {self._least_pixels} to {most} pixels "
-                "at an aspect ratio up to 200"
+                f"{width}x{height}, and the model reads {least} to {most} pixels "
+                f"at an aspect ratio up to {MOST_ASPECT_RATIO}"
             )
         return height, width
 
@@ -176,9 +179,3 @@ class QwenImagePlanner(SegmentPlanner[QwenArguments]):
 def _text(position: int, start: int, length: int, ids: tuple[int, ...] = ()) -> Text:
     """Text is causal, and counts on all three axes."""
     return Text(origin=(position,) * 3, step=(1, 1, 1), start=start, length=length, ids=ids, span=None)
-
-
-def _centred(position: int, shape: tuple[int, ...]) -> Position:
-    """A picture lies at one position on the frame axis, with its middle at row 0 and column 0."""
-    _, rows, columns = shape
-    return position, -rows // 2, -columns // 2

@@ -1,7 +1,9 @@
 """The Qwen-Image 2.1 transformer: single-stream blocks that all share one modulation."""
 
+from dataclasses import replace
+
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from calotype.layers.attention import AttentionLayer
@@ -12,19 +14,6 @@ from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.qwen_image.plan import QwenConfig
-
-
-class TextEmbedder(nn.Module):
-    def __init__(self, load: BlockLoader, inputs: int) -> None:
-        super().__init__()
-        self.norm = load.weights.weight("txt_in.text_norm.weight", inputs, dtype=torch.float32, offset=1)
-        self.mlp = nn.Sequential(
-            load.input_layer("txt_in.in_layer", inputs), gelu(), load.input_layer("txt_in.out_layer", load.width)
-        )
-        self.eps = load.eps
-
-    def forward(self, text: Tensor) -> Tensor:
-        return self.mlp(F.rms_norm(text.float(), text.shape[1:], self.norm.value, self.eps).to(text.dtype))
 
 
 class QwenImageTransformer(Transformer):
@@ -38,9 +27,13 @@ class QwenImageTransformer(Transformer):
         self.rope_axes = config.axes_dims_rope
         self.time_in = load.time_embedder("time_text_embed.timestep_embedder")
         self.modulation = load.modulation("modulation.1", 4)
-        self.embedders = nn.ModuleDict(
-            {"text": TextEmbedder(load, config.context_in_dim), "image": load.input_layer("img_in", config.in_channels)}
+        text_in = nn.Sequential(
+            replace(load, norm_offset=1).rms_norm("txt_in.text_norm", config.context_in_dim),
+            load.input_layer("txt_in.in_layer", config.context_in_dim),
+            gelu(),
+            load.input_layer("txt_in.out_layer", load.width),
         )
+        self.embedders = nn.ModuleDict({"text": text_in, "image": load.input_layer("img_in", config.in_channels)})
         blocks = []
         for index in range(config.num_layers):
             name = f"transformer_blocks.{index}"

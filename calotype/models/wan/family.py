@@ -25,7 +25,7 @@ class Wan(SegmentFamily):
     output_kind = "frames"
     latent_dtype: torch.dtype | None = torch.float32
     transformer_class: Callable[..., WanTransformer] = WanTransformer
-    config_class = WanConfig
+    config_class: type[WanConfig] = WanConfig
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -35,7 +35,7 @@ class Wan(SegmentFamily):
             file = loader.checkpoint.single_file(expert)
             if file and loader.checkpoint.has(LATE) and expert_named(file.stem) not in (None, expert):
                 loader.warn(f"{file} is given as the {expert}, and by its name it is the other expert")
-        self.channels = config.in_channels
+        self.channels = config.latent_channels
         self.patch = config.patch_size
         index = loader.checkpoint.settings(WanIndex)
         self.boundary = (index.boundary_ratio or 0) * self.solver.config.num_train_timesteps

@@ -8,7 +8,7 @@ from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
 from calotype.inputs.call import Call
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.inputs.segment_planner import SegmentPlanner
+from calotype.inputs.segment_planner import AttentionOptions, SegmentPlanner
 from calotype.inputs.tokenizer import vocabulary_file
 from calotype.segments import Branch, Context, Prompt, Target, Text
 
@@ -21,12 +21,18 @@ class WanConfig(Struct):
     num_attention_heads: int = 40
     attention_head_dim: int = 128
     in_channels: int = 16
+    out_channels: int | None = 16
     text_dim: int = 4096
     freq_dim: int = 256
     ffn_dim: int = 13824
     num_layers: int = 40
     cross_attn_norm: bool = True
     eps: float = 1e-6
+
+    @property
+    def latent_channels(self) -> int:
+        """A model that is made for a first frame takes more inputs than these."""
+        return self.out_channels or self.in_channels
 
 
 class VaeConfig(Struct):
@@ -52,6 +58,7 @@ class VideoArguments(Struct):
 
 class WanArguments(VideoArguments):
     guidance_scale_2: float | None = None
+    attention_kwargs: AttentionOptions = None
 
 
 def experts(checkpoint: Checkpoint) -> list[str]:
@@ -83,7 +90,6 @@ class WanPlanner(SegmentPlanner[Any]):
         self.side_multiple = self._stride * self._model.patch_size[2]
         self.frame_multiple = vae.scale_factor_temporal
         self.heads = self._model.num_attention_heads
-        self.mlp_widths = (self._model.ffn_dim,)
         self.text_width = self._model.text_dim
         vocabulary_file(self.checkpoint, "tokenizer")  # so that its absence is found before any weight is read
 
@@ -99,14 +105,10 @@ class WanPlanner(SegmentPlanner[Any]):
 
     def _describe_video(self, call: Call, arguments: VideoArguments) -> list[Branch]:
         sides = self._latent_sides(arguments)
-        self.check_latents(call, self._model.in_channels, *sides)
+        self.check_latents(call, self._model.latent_channels, *sides)
         shape = tuple(side // patch for side, patch in zip(sides, self._model.patch_size, strict=True))
 
-        texts = [call.request.prompt]
-        if arguments.guidance_scale > 1:
-            texts.append(arguments.negative_prompt or "")
-        elif unused := list(filter(call.has, ["guidance_scale_2", "negative_prompt", "negative_prompt_embeds"])):
-            call.warn(f"guidance is off, so {unused[0]} has no effect: it needs a guidance_scale above 1")
+        texts = self.texts(call, arguments.negative_prompt, arguments.guidance_scale, off_at=1)
         branches = []
         for branch, text in enumerate(texts):
             prompt = self.given_prompt(call, branch, text) or Prompt(

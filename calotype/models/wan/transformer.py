@@ -50,7 +50,7 @@ class WanBlock(Block):
         for_attention, for_mlp = split_modulation((self.table.value + condition.blocks).flatten(1), 2)
         slots = batch.layout.slots
         hidden = for_attention.add(hidden, self._attend(hidden, for_attention, batch), slots)
-        hidden = hidden + self._attend_to_text(hidden, batch)
+        hidden = hidden + self._cross_attend(hidden, batch)
         if self.is_last:
             hidden = batch.targets(hidden)
             slots = batch.layout.target_slots
@@ -62,10 +62,13 @@ class WanBlock(Block):
         query, key = (ops.norm_rope(self._heads(x), None, batch.layout.rope, 0.0) for x in self.qk_norm(query, key))
         return self.attention_out(batch.attention(self.name, query, key, self._heads(value)).flatten(1))
 
-    def _attend_to_text(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+    def _cross_attend(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         normed = hidden if self.cross_norm is None else self.cross_norm(hidden, self.cross_query.takes_fp8)
         (query,) = self.cross_query_norm(self.cross_query(normed))
-        return self.cross_out(batch.attention(self.text_layer, self._heads(query)).flatten(1))
+        return self.cross_out(self.attend_to_contexts(self._heads(query), batch).flatten(1))
+
+    def attend_to_contexts(self, query: Tensor, batch: ForwardBatch) -> Tensor:
+        return batch.attention(self.text_layer, query)
 
     def write_text(self, text: Tensor, attention: Attention) -> None:
         key, value = self.text_kv(text).chunk(2, dim=1)
@@ -79,22 +82,24 @@ class WanTransformer(Transformer):
     """A token's features, in and out, are a patch's (channel, frame, row, column)."""
 
     blocks: Any
+    block_class: type[WanBlock] = WanBlock
 
     def __init__(self, weights: Weights, config: WanConfig, expert: str) -> None:
         super().__init__()
         load = block_loader(weights, config)
         self.eps = config.eps
         self.dtype = weights.dtype
-        self.channels = config.in_channels
+        self.channels = config.latent_channels
         side = 2 * (config.attention_head_dim // 6)
         self.rope_axes = (config.attention_head_dim - 2 * side, side, side)
         self.embedders = nn.ModuleDict(
-            {"image": load.input_layer("patch_embedding", self.channels, *config.patch_size)}
+            {"image": load.input_layer("patch_embedding", config.in_channels, *config.patch_size)}
         )
         self.time_in = load.time_embedder("condition_embedder.time_embedder", config.freq_dim, torch.float32)
         self.modulation = load.modulation("condition_embedder.time_proj", 6)
         self.text_in = load.embedder("condition_embedder.text_embedder", config.text_dim, gelu())
-        self.set_blocks([WanBlock(load, f"blocks.{index}", config, expert) for index in range(config.num_layers)])
+        names = [f"blocks.{index}" for index in range(config.num_layers)]
+        self.set_blocks([self.block_class(load, name, config, expert) for name in names])
         self.table = weights.weight("scale_shift_table", 1, 2, load.width, dtype=torch.float32)
         self.output = weights.linear("proj_out", load.width, self.channels * math.prod(config.patch_size), bias=True)
 

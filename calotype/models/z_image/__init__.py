@@ -1,0 +1,1 @@
+"""Z-Image and Z-Image Turbo, with image-to-image and inpainting."""
