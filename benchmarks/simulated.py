@@ -16,7 +16,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -91,6 +91,7 @@ def count_peer(folder: Path, gpu_gb: float, **request: Any) -> Counts:
     """The same for stock diffusers. This process stays on the simulated GPU for good."""
     import torch
 
+    from calotype.bench.stock import ModularAsPlain
     from tests.simgpu import runtime
 
     os.environ[SIZE_VARIABLE] = str(gpu_gb)
@@ -99,6 +100,16 @@ def count_peer(folder: Path, gpu_gb: float, **request: Any) -> Counts:
     def mark_step(pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
         card.mark("step" if step + 1 < pipeline.num_timesteps else "decode")
         return tensors
+
+    def mark_forward(pipeline: Any) -> Callable[..., None]:
+        begun = {0}
+
+        def mark(*_: object) -> None:
+            if (step := pipeline.scheduler.step_index or 0) not in begun:
+                begun.add(step)
+                card.mark("step")
+
+        return mark
 
     error = None
     try:
@@ -110,7 +121,12 @@ def count_peer(folder: Path, gpu_gb: float, **request: Any) -> Counts:
         card.take_report()
         card.mark("step")
         with torch.inference_mode():  # outside it, autograd takes SDPA apart before the simulator sees it
-            pipeline(generator=generator, callback_on_step_end=mark_step, **arguments)
+            if isinstance(pipeline, ModularAsPlain):  # which takes no callback
+                pipeline.transformer.register_forward_pre_hook(mark_forward(pipeline))
+                pipeline.vae.decoder.register_forward_pre_hook(lambda *_: card.mark("decode"))
+            else:
+                arguments["callback_on_step_end"] = mark_step
+            pipeline(generator=generator, **arguments)
     except Exception as failure:  # it is diffusers' result, whatever it is
         error = describe(failure)
     return _counts(error, card.take_report())
@@ -179,6 +195,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--request", type=_json_object, default={}, metavar="JSON", help="arguments of the request")
     parser.add_argument("--references", type=positive_integer, metavar="N", help="add N 1024 px pictures as `image`")
     parser.add_argument("--peer", action="store_true", help="count stock diffusers too")
+    parser.add_argument("--peer-gb", type=positive_number, metavar="N", help="a larger card for it, if it does not fit")
     return parser.parse_args()
 
 
@@ -186,7 +203,8 @@ def main() -> int:
     args = _parse_arguments()
     request = dict(args.request)
     if args.references:
-        request["image"] = [Image.new("RGB", (1024, 1024), (shade, 0, 0)) for shade in range(args.references)]
+        pictures = [Image.new("RGB", (1024, 1024), (shade, 0, 0)) for shade in range(args.references)]
+        request["image"] = pictures if len(pictures) > 1 else pictures[0]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         try:
@@ -197,7 +215,7 @@ def main() -> int:
             counts = _counts(describe(error).replace(str(folder), args.model))
         contenders = {"calotype": counts}
         if args.peer and folder.exists():
-            contenders["diffusers"] = counts["peer"] = count_peer(folder, args.gpu_gb, **request)
+            contenders["diffusers"] = counts["peer"] = count_peer(folder, args.peer_gb or args.gpu_gb, **request)
     print(f"{args.model} on a simulated {args.gpu_gb:g} GB GPU\n")
     print(table([{"": key} | {name: own[key] for name, own in contenders.items()} for key in ("ok", *_FIGURES)]))
     print(json.dumps(counts))

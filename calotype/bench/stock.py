@@ -16,10 +16,13 @@ from calotype.loader.stand_ins import random_weight
 
 
 class ModularAsPlain:
-    """A modular pipeline that is called as a plain one, for a model that has none. It sets its guider per call."""
+    """A modular pipeline that is called as a plain one, for a model that has none. It reads prompts as given."""
 
     def __init__(self, class_name: str, **components: Any) -> None:
-        self.modular = getattr(diffusers, class_name)()
+        kind = getattr(diffusers, class_name)
+        blocks = getattr(diffusers, kind.default_blocks_name)()
+        blocks.sub_blocks.pop("prompt_upsampler")
+        self.modular = kind(blocks)
         self.modular.update_components(**components)
         self.components = components
 
@@ -64,7 +67,8 @@ def _parts(checkpoint: Checkpoint, classes: dict[str, Any], given: dict[str, Any
     options = {"dtype": dtype["default"] if isinstance(dtype, dict) else dtype}
     parts = {name: given[name] for name in checkpoint.component_names() if name in given}
     for name in classes.keys() - parts.keys():
-        parts[name] = classes[name].from_pretrained(checkpoint.locate(name), **options)
+        is_model = issubclass(classes[name], torch.nn.Module)
+        parts[name] = classes[name].from_pretrained(checkpoint.locate(name), **options if is_model else {})
     return parts
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 MODULAR_INDEX_FILE = "modular_model_index.json"
+HAS_UPSAMPLER = "_has_prompt_upsampler"
 
 # Where the plain pipeline is not named like the modular one, or has a setting that the latter has in its name.
 _PLAIN_INDEXES: dict[str, dict[str, Any]] = {
@@ -26,13 +27,14 @@ def plain_index(modular: dict[str, Any]) -> dict[str, Any]:
     name = str(modular["_class_name"])
     index = {"_class_name": name.replace("ModularPipeline", "Pipeline")} | _PLAIN_INDEXES.get(name, {})
     for key, entry in modular.items():
-        if key.startswith("prompt_upsampler"):  # a language model of its own, which nothing here runs
-            continue
         if _is_component(entry):
             library, class_name, more = entry
             if library is None and more.get("pretrained_model_name_or_path") and more.get("type_hint"):
                 library, class_name = more["type_hint"]
-            index[key] = [library, class_name]
+            if library is not None and key.startswith("prompt_upsampler"):  # a language model, which nothing here runs
+                index[HAS_UPSAMPLER] = True
+            else:
+                index[key] = [library, class_name]
         elif not key.startswith("_"):
             index[key] = entry
     return index

@@ -22,7 +22,8 @@ from tests.support import (
     oracle,
     picture,
 )
-from tests.support.checkpoints import example_call, load_pipeline
+from tests.support.checkpoints import load_pipeline
+from tests.support.families import FAMILIES, assert_batch_matches, mix
 from tests.support.random_loras import assembled_klein, assert_random_loras_match, by_hand
 
 pytestmark = pytest.mark.gpu
@@ -114,13 +115,11 @@ def test_single_files_a_merged_lora_and_every_kind_of_unmerged_one(qwen, tmp_pat
 
 
 @pytest.mark.full
-def test_wan_steps_without_waiting_for_the_device():
-    model, call = checkpoint("wan"), example_call("wan") | {"output_type": "latent"}
-    runner = "tests.gpu.strict_runner.StrictRunner"
-    with calotype.Client(
-        model, dtype="float32", attention_backend="cudnn", diffusion_model_runner_cls=runner
-    ) as client:
-        assert_matches(client, model, **call)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_task_matches_and_steps_without_waiting_for_the_device(family):
+    options = {"attention_backend": "cudnn", "diffusion_model_runner_cls": "tests.gpu.strict_runner.StrictRunner"}
+    with calotype.Client(checkpoint(family), dtype="float32", **options) as client:
+        assert_batch_matches(client, family, [call | {"output_type": "latent"} for call in mix(family)])
 
 
 def test_a_decode_that_cannot_fit_is_refused_and_the_pool_makes_room_for_one_that_can(qwen):

@@ -13,20 +13,26 @@ from calotype.ipc import export, read
 from calotype.models.base.pictures import InputPictures, video_pixels
 from calotype.models.registry import planner_class
 from calotype.request import DiffusionRequest, DiffusionSamplingParams
-from tests.support import QWEN, checkpoint, flux, picture, video
+from tests.support import QWEN, checkpoint, picture, video
+from tests.support.families import mask
 
 SIZE = {"height": 64, "width": 96}
-MASKED = {"mask_image": flux.mask(1500, 1100).convert("RGB")}
+MASKED = {"mask_image": mask(1500, 1100).convert("RGB")}
 # A family, its arguments, its inputs other than `image`, and the (height, width) at which `image` is held.
 CASES = {
     "qwen": (QWEN, {"output_resolution": 128}, {}, (96, 160)),
     "klein": ("flux2-klein", {}, {}, (876, 1195)),
-    "image-to-image": (flux.DEV, SIZE, {}, (64, 96)),
-    "inpainting": (flux.DEV, SIZE, MASKED, (64, 96)),
-    "fill": (flux.FILL, SIZE, MASKED, (64, 96)),
-    "kontext": (flux.KONTEXT, {}, {}, (880, 1184)),
-    "kontext inpainting": (flux.KONTEXT, {}, MASKED, (880, 1184)),
-    "a crop": (flux.DEV, SIZE | {"padding_mask_crop": 8}, MASKED, (1100, 1500)),
+    "image-to-image": ("flux1", SIZE, {}, (64, 96)),
+    "inpainting": ("flux1", SIZE, MASKED, (64, 96)),
+    "fill": ("flux1-fill", SIZE, MASKED, (64, 96)),
+    "kontext": ("flux1-kontext", {}, {}, (880, 1184)),
+    "kontext inpainting": ("flux1-kontext", {}, MASKED, (880, 1184)),
+    "qwen 1 edit": ("qwen-image-edit", {}, {}, (864, 1184)),
+    "qwen 1 edit, at two sizes": ("qwen-image-edit-2511", {}, {}, (1100, 1500)),
+    "klein inpainting": ("flux2-klein", {}, MASKED, (876, 1195)),
+    "flux3": ("flux3", {}, {}, (1100, 1500)),
+    "wan": ("wan2.2-i2v", SIZE, {}, (64, 96)),
+    "a crop": ("flux1", SIZE | {"padding_mask_crop": 8}, MASKED, (1100, 1500)),
 }
 
 
@@ -46,14 +52,15 @@ def test_the_workers_see_the_same_pixels(case, mode):
     family, arguments, others, held_size = CASES[case]
     whole = {name: [value] for name, value in {"image": picture(0, 1500, 1100, mode), **others}.items()}
     planned, held = take_in(family, arguments, whole)
-    assert {handles[0].shape[:2] for handles in planned.inputs.values()} == {held_size}
+    assert planned.inputs["image"][0].shape[:2] == held_size
+    assert all(handles[0].shape[0] <= held_size[0] for handles in planned.inputs.values())
 
     branch = planned.plan.branches[0]
     repaint = branch.target.repaint
     expected, actual = (
         InputPictures(inputs, SimpleNamespace(stride=16, channels=16), repaint) for inputs in (whole, held)
     )
-    for segment in [repaint.picture] if repaint else branch.pictures:
+    for segment in [repaint.picture] if repaint else (*branch.pictures, *branch.target.keyframes):
         assert torch.equal(actual.pixels(segment), expected.pixels(segment))
         if others:
             assert torch.equal(actual.mask(segment), expected.mask(segment))

@@ -17,6 +17,13 @@ MODELS = {
     "flux1": (BLOCKS | {"guidance_embeds": True}, converters.convert_flux_transformer_checkpoint_to_diffusers),
     "flux2-klein": (BLOCKS, converters.convert_flux2_transformer_checkpoint_to_diffusers),
     "wan": ({"num_layers": 2}, converters.convert_wan_transformer_to_diffusers),
+    "wan-flf2v": (
+        {"num_layers": 2, "image_dim": 1280, "added_kv_proj_dim": 5120},
+        converters.convert_wan_transformer_to_diffusers,
+    ),
+    "flux3": (BLOCKS | {"flow_map": True}, converters.convert_flux3_transformer_checkpoint_to_diffusers),
+    "z-image": ({"n_layers": 2}, converters.convert_z_image_transformer_checkpoint_to_diffusers),
+    "krea2": ({"num_layers": 2}, converters.convert_krea2_transformer_checkpoint_to_diffusers),
     QWEN: ({"num_layers": 2}, converters.convert_qwen_image21_transformer_checkpoint_to_diffusers),
 }
 

@@ -12,23 +12,40 @@ import torch
 from safetensors.torch import load_file
 
 import calotype
+from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import weight_slices
 from calotype.layers.quant import PackedLinear
-from calotype.loader.stand_ins import BlankWeights
+from calotype.layers.shards import Alone
+from calotype.loader.blank import BlankLoader
 from calotype.loader.weights import Weights
 from calotype.models.anyflow.plan import AnyFlowConfig
 from calotype.models.anyflow.transformer import AnyFlowTransformer
+from calotype.models.base.family import NativeFamily
 from calotype.models.flux.plan import FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.models.flux2_klein.plan import KleinConfig
 from calotype.models.flux2_klein.transformer import KleinTransformer
+from calotype.models.flux3.plan import Flux3Config
+from calotype.models.flux3.transformer import Flux3Transformer
+from calotype.models.krea2.plan import KreaConfig
+from calotype.models.krea2.transformer import KreaTransformer
 from calotype.models.qwen_image.plan import QwenConfig
 from calotype.models.qwen_image.transformer import QwenImageTransformer
+from calotype.models.qwen_image_1.plan import Qwen1Config
+from calotype.models.qwen_image_1.transformer import QwenImage1Transformer
+from calotype.models.registry import planner_class
 from calotype.models.wan.plan import WanConfig
 from calotype.models.wan.transformer import WanTransformer
+from calotype.models.wan_i2v.plan import PictureConfig
+from calotype.models.wan_i2v.transformer import build_transformer
+from calotype.models.z_image.plan import ZImageConfig
+from calotype.models.z_image.transformer import ZImageTransformer
+from calotype.plugins import import_class
 from tests.simgpu.published import MODELS, write_published
 from tests.support import QWEN, checkpoint
+from tests.support.checkpoints import randomize
+from tests.support.families import each_family
 
 CPU = torch.device("cpu")
 FAMILIES = {
@@ -36,12 +53,17 @@ FAMILIES = {
     "flux1": (FluxTransformer, FluxConfig),
     "flux2-klein": (KleinTransformer, KleinConfig),
     "wan": (functools.partial(WanTransformer, expert="transformer"), WanConfig),
+    "wan-flf2v": (functools.partial(build_transformer, expert="transformer"), PictureConfig),
+    "z-image": (ZImageTransformer, ZImageConfig),
+    "qwen-image": (QwenImage1Transformer, Qwen1Config),
+    "flux3": (Flux3Transformer, Flux3Config),
+    "krea2": (KreaTransformer, KreaConfig),
     "anyflow-far": (functools.partial(AnyFlowTransformer, expert="transformer"), AnyFlowConfig),
 }
 
 
-def open_weights(folder, rank=0, size=1, kind=Weights, device=CPU):
-    return kind(folder, "transformer", device, torch.float32, SimpleNamespace(rank=rank, size=size))
+def open_weights(folder, rank=0, size=1):
+    return Weights(folder, "transformer", CPU, torch.float32, SimpleNamespace(rank=rank, size=size))
 
 
 def build(family, weights, folder):
@@ -68,8 +90,9 @@ def test_the_ranks_together_hold_every_tensor_under_its_name(family):
     folder = Checkpoint(checkpoint(family))
     in_file = load_file(folder.weight_files("transformer")[0])
     rebuilt = {name: torch.full_like(tensor, torch.nan) for name, tensor in in_file.items()}
-    for rank in range(2):
-        for name, _, where, held, offset in weight_slices(build(family, open_weights(folder, rank, 2), folder)):
+    ranks = min(4, planner_class(folder.pipeline)(folder, DiffusionConfig(str(folder.path))).heads)
+    for rank in range(ranks):
+        for name, _, where, held, offset in weight_slices(build(family, open_weights(folder, rank, ranks), folder)):
             rebuilt[name][where] = (held - offset).reshape(rebuilt[name][where].shape)
     torch.testing.assert_close(rebuilt, in_file)
 
@@ -78,7 +101,7 @@ def test_the_ranks_together_hold_every_tensor_under_its_name(family):
 def test_a_built_transformer_takes_the_weights_of_a_replaced_component(family, tmp_path):
     own = Checkpoint(checkpoint(family))
     stock = stock_class(own).from_config(own.config("transformer"))
-    stock.save_pretrained(tmp_path)
+    randomize(stock, 1, "other").save_pretrained(tmp_path)
     replaced = Checkpoint(own.path, {"transformer": tmp_path})
 
     transformer = build(family, open_weights(own), own)
@@ -90,22 +113,28 @@ def test_a_built_transformer_takes_the_weights_of_a_replaced_component(family, t
     torch.testing.assert_close(transformer.state_dict(), wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["flux1-dev", "flux1-schnell", "flux1-fill"])
-def test_at_published_dimensions_flux1_reads_exactly_the_stock_models_tensors(name, tmp_path):
+BILLIONS = {"flux1-dev": 11.9, "flux2-dev": 32.2, "flux3": 5.6, "z-image": 6.2, "qwen-image": 20.4, "krea2": 12.8}
+
+
+@pytest.mark.parametrize("name", each_family(*BILLIONS, "wan-flf2v-14b", among=MODELS))
+def test_at_published_dimensions_a_family_reads_exactly_the_stock_models_tensors(name, tmp_path):
     folder = Checkpoint(write_published(name, tmp_path / name))
     with accelerate.init_empty_weights():
         stock = stock_class(folder).from_config(folder.config("transformer"))
-    ours = build("flux1", open_weights(folder, kind=BlankWeights, device=torch.device("meta")), folder)
-    shapes = {piece.name: piece.shape for piece in weight_slices(ours)}
+    config = DiffusionConfig(str(folder.path))
+    loader = BlankLoader(folder, config, torch.device("meta"), torch.bfloat16, Alone(), False, print)
+    family = import_class(planner_class(folder.pipeline).family, NativeFamily)(loader)
+    shapes = {piece.name: piece.shape for piece in weight_slices(family["transformer"])}
     assert shapes == {name: tuple(tensor.shape) for name, tensor in stock.state_dict().items()}
-    assert len(shapes) == (1156 if MODELS[name].family == "flux1-schnell" else 1160)
+    if name in BILLIONS:  # as their makers say
+        assert round(stock.num_parameters() / 1e9, 1) == BILLIONS[name]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_configs_defaults_are_those_of_the_stock_class(family):
     stock = inspect.signature(stock_class(Checkpoint(checkpoint(family))).__init__).parameters
     defaults = msgspec.structs.asdict(FAMILIES[family][1]())
-    assert defaults == {name: stock[name].default for name in defaults}
+    assert defaults == {name: msgspec.convert(stock[name].default, type(own)) for name, own in defaults.items()}
 
 
 def test_a_config_of_the_wrong_type_is_named(tmp_path):

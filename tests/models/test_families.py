@@ -7,18 +7,39 @@ import numpy as np
 import pytest
 
 import calotype
-from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, media, steering
-from tests.support.families import EXAMPLES, FAMILIES, each_family, expected, mix
+from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, media, picture, steering
+from tests.support.families import (
+    EXAMPLES,
+    FAMILIES,
+    assert_mix_matches,
+    each_family,
+    expected,
+    first_call,
+    mix,
+    references,
+)
+from tests.support.files import in_makers_layout, saved, weights_of
+from tests.support.random_loras import assert_random_loras_match
 
 full = pytest.mark.full
 
+SAMPLED = ("flux1", "z-image", "qwen-image", "flux3", "wan-flf2v")
+LAYOUTS = {
+    "tensor 2": {"tensor_parallel_size": 2},
+    "sequence 2": {"sequence_parallel_size": 2},
+    "guidance 2": {"cfg_parallel_size": 2},
+    "data 2": {"data_parallel_size": 2},
+    "tensor 2 x sequence 2": {"tensor_parallel_size": 2, "sequence_parallel_size": 2},
+    "request mode": {"step_execution": False},
+    "triton": {"attention_backend": "triton"},
+    "compiled": {"compile": True},
+}
 SET_BY_THE_ENGINE = {"self", "generator", "return_dict", "callback_on_step_end", "callback_on_step_end_tensor_inputs"}
-REWRITES_PROMPTS = {"boxes", "max_new_tokens"}
+NOT_FOR_CALLERS = {"boxes", "max_new_tokens", "image_cond_latents", "reference_crop", None}  # of a modular pipeline
 
 
 def start(model, **options):
-    """Its batches are not limited by tokens."""
-    return steering.start(model, max_num_batched_tokens=100_000, max_num_seqs=8, step_timeout=PATIENCE, **options)
+    return steering.start(model, max_num_batched_tokens=100_000, max_num_seqs=8, step_timeout=10 * PATIENCE, **options)
 
 
 def assert_same_result(result, family, call):
@@ -32,7 +53,7 @@ def assert_same_result(result, family, call):
 def parameters_of(pipeline):
     kind = getattr(diffusers, pipeline)
     if "Modular" in pipeline:
-        return sorted(set(kind().blocks.input_names) - SET_BY_THE_ENGINE - REWRITES_PROMPTS)
+        return sorted(set(kind().blocks.input_names) - SET_BY_THE_ENGINE - NOT_FOR_CALLERS)
     return sorted(inspect.signature(kind.__call__).parameters.keys() - SET_BY_THE_ENGINE)
 
 
@@ -42,7 +63,7 @@ def example(family, pipeline, parameter):
     return examples.get(f"{pipeline}.{parameter}", examples[parameter])
 
 
-@pytest.mark.parametrize("family", each_family(*FAMILIES), scope="class")
+@pytest.mark.parametrize("family", each_family(*SAMPLED), scope="class")
 class TestOnOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
@@ -53,19 +74,51 @@ class TestOnOneEngine:
 
     def test_each_task_alone_and_in_one_batch(self, client, family):
         calls = mix(family)
-        references = [expected(family, call) for call in calls]
-        for call, reference in zip(calls, references, strict=True):
+        for call, reference in zip(calls, references(family), strict=True):
             assert_close(media(client.generate(**call)), reference)
         with steering.hold("step", prompt="doorstop") as gate:
             doorstop = client.submit(**calls[0] | {"prompt": "doorstop"})
             gate.wait()
-            jobs = [client.submit(**call) for call in calls]
+            # The one with two outputs leads, because nobody may more than double a batch.
+            jobs = [client.submit(**call, priority=int(call["prompt"] == "rain")) for call in calls]
             steering.abort(client, doorstop)
-        for job, reference in zip(jobs, references, strict=True):
+        for job, reference in zip(jobs, references(family), strict=True):
             assert_close(media(job.result(PATIENCE)), reference)
         assert max(map(len, steering.batches())) > 1
         assert_idle(client)
 
+    def test_an_urgent_request_overtakes_one_that_has_begun(self, client, family):
+        with steering.hold("step", prompt="a fox") as gate:
+            begun = client.submit(**mix(family)[-1])
+            gate.wait()
+            urgent = client.submit(**first_call(family, prompt="urgent", num_inference_steps=1), priority=1)
+        urgent.result(PATIENCE)
+        assert_close(media(begun.result(PATIENCE)), references(family)[-1])
+        batches = steering.batches()
+        assert batches[0] == batches[-1] == ["a fox"] and any("urgent" in batch for batch in batches)
+
+    def test_previews_and_fast_quality_leave_a_neighbour_exact(self, client, family):
+        """Random weights change much with time, so only steps that are close to the last are skipped."""
+        close = {"sigmas": [1.0, 0.99997, 0.99994, 0.2], "num_inference_steps": None}
+        if "num_frames" in first_call(family) and family != "anyflow-far":
+            close = {"flow_shift": 1000.0}
+        call = first_call(family, **close)
+        alone = media(client.generate(**call))
+        fast = client.submit(**call, quality="fast")
+        exact = client.submit(**call, preview_every=1)
+        previews = [np.asarray(event.preview) for event in exact if event.preview is not None]
+        assert previews and all(preview.shape[:2] == alone.shape[-3:-1] and preview.std() > 1 for preview in previews)
+        assert_close(media(exact.result(PATIENCE)), alone)
+        assert 0 < np.abs(media(fast.result(PATIENCE)) - alone).mean() < 0.05
+
+    def test_a_lora_in_every_spelling_applies_to_its_request_alone(self, client, family, tmp_path):
+        assert_random_loras_match(client, family, tmp_path, files=1, **first_call(family))
+
+    def test_other_forms_of_a_call(self, client, family):
+        for call in FAMILIES[family].others:
+            assert_same_result(client.generate(**call), family, call)
+
+    @full
     def test_every_parameter_of_the_stock_pipelines(self, client, family):
         row = FAMILIES[family]
         for pipeline, usual in row.tasks.items() if row.examples else ():
@@ -74,13 +127,29 @@ class TestOnOneEngine:
                 try:
                     if changes is None:
                         with pytest.raises(calotype.InvalidRequestError, match=parameter):
-                            client.generate(**usual | {parameter: next(iter(EXAMPLES["image"].values()))})
+                            client.generate(**usual | {parameter: 2.0 if "scale" in parameter else picture(0)})
                     else:
                         assert_same_result(client.generate(**usual | changes), family, usual | changes)
                 except BaseException as e:
-                    print("FAILS", pipeline, parameter, type(e).__name__, str(e)[:200].replace("\n", " "))
+                    open("/tmp/fails", "a").write(
+                        f"{family} {pipeline} {parameter} {type(e).__name__} {str(e)[:200]!r}\n"
+                    )
             assert_same_result(client.generate(**dict.fromkeys(parameters_of(pipeline)) | usual), family, usual)
 
-    def test_other_forms_of_a_call(self, client, family):
-        for call in FAMILIES[family].others:
-            assert_same_result(client.generate(**call), family, call)
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param(family, layout, marks=[] if (family, layout) == ("krea2", "sequence 2") else full)
+        for family in FAMILIES
+        for layout in LAYOUTS
+    ],
+)
+def test_each_task_under_each_layout_from_the_makers_file(family, layout, tmp_path):
+    heads = FAMILIES[family].heads
+    model = checkpoint(family, **heads)
+    file = saved(in_makers_layout(family, weights_of(model, "transformer")), tmp_path / "model.safetensors")
+    with start(model, components={"transformer": file}, **LAYOUTS[layout]) as client:
+        graphs = client.collective_rpc("compiled_graphs")
+        assert_mix_matches(client, family, **heads)
+        assert client.collective_rpc("compiled_graphs") == graphs

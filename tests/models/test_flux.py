@@ -1,10 +1,8 @@
-"""Native FLUX.1 against its six stock pipelines, and against what the adapter accepted for them in release 0.1.0."""
+"""What is particular to FLUX.1, and the parts of repainting and LoRAs that it shares with other families."""
 
 import contextlib
-import inspect
 import shutil
 
-import diffusers
 import numpy as np
 import pytest
 import torch
@@ -15,30 +13,31 @@ import calotype
 from calotype.config import DiffusionConfig
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.models.registry import choose_planner
-from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, media, oracle, picture, steering
+from tests.support import PATIENCE, assert_close, checkpoint, media, oracle, picture, steering
 from tests.support.checkpoints import update_json
-from tests.support.flux import (
-    DEV,
+from tests.support.families import (
     EDIT,
     EDIT_MASKED,
-    FILL,
+    EXAMPLES,
     FILL_IN,
+    FLUX1,
     IMAGE_TO_IMAGE,
     INPAINT,
-    KONTEXT,
-    TASKS,
     TEXT,
+    as_tensor,
     assert_batch_matches,
     expected,
     mask,
-    mix,
-    pipeline_for,
+    noise,
+    stock_for,
 )
 from tests.support.loras import adapted, lora_tensors, make_lora
-from tests.support.random_loras import assert_encoder_lora_matches, assert_random_loras_match
+from tests.support.random_loras import assert_encoder_lora_matches
 
 full = pytest.mark.full
-FAMILIES = (DEV, KONTEXT, FILL)
+DEV = "flux1"
+KONTEXT = "flux1-kontext"
+FILL = "flux1-fill"
 
 
 @pytest.fixture(scope="module")
@@ -60,33 +59,6 @@ def dev(engines):
     return engines(DEV)
 
 
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def as_tensor(image):
-    return torch.from_numpy(np.array(image)).float().div(255).reshape(1, image.height, image.width, -1).movedim(3, 1)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_task_alone_and_in_one_batch(engines, family):
-    client = engines(family)
-    assert client.stats()["attention_backend"] == "torch", "it runs through the adapter"
-    calls = mix(family)
-    for call in calls:
-        assert_batch_matches(client, family, [call])
-
-    with steering.hold("step", prompt="doorstop") as gate:
-        doorstop = client.submit(**calls[0] | {"prompt": "doorstop"})
-        gate.wait()
-        jobs = [client.submit(**call) for call in calls]
-        steering.abort(client, doorstop)
-    for job, call in zip(jobs, calls, strict=True):
-        assert_close(media(job.result(PATIENCE)), expected(family, call))
-    assert max(map(len, steering.batches())) > 1
-    assert_idle(client)
-
-
 def test_two_prompts_at_the_same_timestep_keep_their_own_modulation(dev):
     """T5 reads the same text for both, so only the pooled vector tells them apart."""
     calls = [TEXT | {"prompt": prompt, "prompt_2": "the same"} for prompt in ("a fox", "thunder over a lake")]
@@ -97,105 +69,7 @@ def test_two_prompts_at_the_same_timestep_keep_their_own_modulation(dev):
     assert [sorted(batch) for batch in steering.batches() if "a fox" in batch] == [["a fox", "thunder over a lake"]] * 3
 
 
-# Every parameter of the six pipelines is in one of these three tables.
-
-SET_BY_THE_ENGINE = {"self", "generator", "return_dict", "callback_on_step_end", "callback_on_step_end_tensor_inputs"}
-NEVER_WORKED = {
-    "ip_adapter_image": picture(0),
-    "ip_adapter_image_embeds": [noise(1, 1, 32)],
-    "negative_ip_adapter_image": picture(0),
-    "negative_ip_adapter_image_embeds": [noise(1, 1, 32)],
-}
-GUIDED = {"true_cfg_scale": 2.5, "negative_prompt": "blur"}
-EMBEDDED = {"prompt": None, "prompt_embeds": noise(1, 7, 32), "pooled_prompt_embeds": noise(1, 32)}
-NEGATIVE_EMBEDDED = {
-    "true_cfg_scale": 2.5,
-    "negative_prompt_embeds": noise(1, 16, 32, seed=1),
-    "negative_pooled_prompt_embeds": noise(1, 32, seed=1),
-}
-EXAMPLES = {
-    "prompt": {"prompt": ""},
-    "prompt_2": {"prompt_2": "a wolf in the rain, and far more words than T5 is allowed to read"},
-    "negative_prompt": GUIDED | {"negative_prompt": ""},
-    "negative_prompt_2": GUIDED | {"negative_prompt_2": "noise"},
-    "true_cfg_scale": GUIDED,
-    "prompt_embeds": EMBEDDED,
-    "pooled_prompt_embeds": EMBEDDED | {"pooled_prompt_embeds": noise(1, 32, seed=2)},
-    "negative_prompt_embeds": NEGATIVE_EMBEDDED,
-    "negative_pooled_prompt_embeds": NEGATIVE_EMBEDDED | {"negative_pooled_prompt_embeds": noise(1, 32, seed=2)},
-    "max_sequence_length": {"max_sequence_length": 40},
-    "height": {"height": 32},
-    "width": {"width": 128},
-    "num_inference_steps": {"num_inference_steps": 2},
-    "sigmas": {"sigmas": [1.0, 0.9, 0.5, 0.1]},
-    "guidance_scale": {"guidance_scale": 0},
-    "num_images_per_prompt": {"num_images_per_prompt": 2},
-    "latents": {"latents": noise(1, 16, 64)},
-    "output_type": {"output_type": "pt"},
-    "joint_attention_kwargs": {"joint_attention_kwargs": {"scale": 0.5}},
-    "image": {"image": as_tensor(picture(7))},
-    "mask_image": {"mask_image": as_tensor(mask().rotate(90))},
-    "masked_image_latents": {"masked_image_latents": noise(1, 16, 8, 8)},
-    "strength": {"strength": 0.7, "num_inference_steps": 7},
-    "padding_mask_crop": {"padding_mask_crop": 3, "output_type": "pil"},
-    "image_reference": {"image_reference": picture(8, 32, 48)},
-    "max_area": {"max_area": 96 * 96},
-    "_auto_resize": {"_auto_resize": False, "image": picture(2, 70, 40)},
-}
-
-
-def example(pipeline, parameter):
-    """A call of `pipeline` that uses `parameter`, and whether the adapter could run it."""
-    _, call = TASKS[pipeline]
-    if parameter in NEVER_WORKED:
-        return call | {parameter: NEVER_WORKED[parameter]}, False
-    changes = EXAMPLES[parameter]
-    if parameter == "latents" and "Inpaint" in pipeline:
-        changes = {"latents": noise(1, 16, 8, 8)}
-    return call | changes, (pipeline, parameter) != ("FluxFillPipeline", "masked_image_latents")
-
-
-def parameters_of(pipeline):
-    return sorted(inspect.signature(getattr(diffusers, pipeline).__call__).parameters.keys() - SET_BY_THE_ENGINE)
-
-
-def assert_same_picture(result, family, call):
-    if call["output_type"] != "pil":
-        assert_close(media(result), expected(family, call))
-        return
-    arguments = {name: value for name, value in call.items() if name != "seed"}
-    pipeline = pipeline_for(adapted(checkpoint(family), []), call)
-    (reference,) = pipeline(**arguments, generator=torch.Generator().manual_seed(call["seed"])).images
-    assert result.images[0].size == reference.size
-    assert np.abs(np.asarray(result.images[0], int) - np.asarray(reference)).max() <= 1
-
-
-@pytest.mark.parametrize("pipeline", TASKS)
-def test_every_parameter_of_the_stock_pipeline(engines, pipeline):
-    family, usual = TASKS[pipeline]
-    client = engines(family)
-    for parameter in parameters_of(pipeline):
-        call, worked = example(pipeline, parameter)
-        if worked:
-            assert_same_picture(client.generate(**call), family, call)
-        else:
-            with pytest.raises(calotype.InvalidRequestError, match=parameter):
-                client.generate(**call)
-    unset = dict.fromkeys(parameters_of(pipeline))
-    assert_same_picture(client.generate(**unset | usual), family, usual)
-
-
-@full
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_adapter_runs_no_call_that_is_refused(family):
-    with calotype.Client(checkpoint(family), device="cpu", family="diffusers") as adapter:
-        for pipeline in (name for name, (own, _) in TASKS.items() if own == family):
-            for call, worked in (example(pipeline, parameter) for parameter in parameters_of(pipeline)):
-                if family == FILL:  # the adapter takes only tensors for it
-                    call |= {name: as_tensor(FILL_IN[name]) for name in ("image", "mask_image")}
-                if not worked:
-                    with pytest.raises(calotype.CalotypeError):
-                        adapter.generate(**call)
+EMBEDDED = FLUX1["prompt_embeds"]
 
 
 @pytest.mark.parametrize(
@@ -243,7 +117,7 @@ def test_transparency_is_dropped_as_the_adapter_drops_it(dev):
 def test_tiling_applies_to_the_encoder_too(dev):
     call = IMAGE_TO_IMAGE | {"height": 96, "width": 128}
     whole = media(dev.generate(**call))
-    pipeline = pipeline_for(adapted(checkpoint(DEV), []), call)
+    pipeline = stock_for(DEV, call, adapted(checkpoint(DEV), []))
     pipeline.vae.enable_tiling()
     try:
         tiled = oracle(pipeline, **call)
@@ -293,14 +167,6 @@ def test_progress_and_previews_count_only_the_steps_that_run(dev):
     events = [(event.step, event.total_steps, event.preview is not None) for event in job]
     assert events == [(1, 5, False), (2, 5, True), (3, 5, False), (4, 5, True), (5, 5, False)]
     assert job.result().settings["strength"] == 0.7
-
-
-def test_fast_quality_skips_blocks_and_leaves_its_neighbour_exact(dev):
-    """Random weights change much with time, so the second sigma is close enough to the first to be skipped."""
-    call = INPAINT | {"sigmas": [1.0, 0.9997, 0.5, 0.2], "strength": 1}
-    fast, exact = steering.submit_together(dev, [call | {"quality": "fast"}, call])
-    assert_close(media(exact.result(PATIENCE)), expected(DEV, call))
-    assert 1e-5 < np.abs(media(fast.result(PATIENCE)) - expected(DEV, call)).mean() < 0.01
 
 
 # LoRAs, as the pipelines' own loader reads them.
@@ -358,7 +224,7 @@ LORAS = {
 
 
 def assert_adapts(client, family, call, lora):
-    reference = oracle(pipeline_for(adapted(checkpoint(family), lora), call), **call)
+    reference = expected(family, call, adapted(checkpoint(family), lora))
     assert np.abs(reference - expected(family, call)).max() > 0.02, "diffusers ignored the LoRA"
     assert_close(media(client.generate(**call, lora=lora)), reference)
 
@@ -374,10 +240,6 @@ def test_a_lora_applies_to_its_request_alone(dev, kind, tmp_path):
     assert_batch_matches(dev, DEV, [TEXT])
     assert_adapts(dev, DEV, TEXT, (write(tmp_path, LORAS[kind]()), 0.8))
     assert_batch_matches(dev, DEV, [TEXT])
-
-
-def test_random_loras_equal_those_merged_by_hand(dev, tmp_path):
-    assert_random_loras_match(dev, DEV, tmp_path, files=1, max_sequence_length=32)
 
 
 def test_kohyas_third_encoder_is_t5(dev, tmp_path):
@@ -409,7 +271,7 @@ def test_schnell_with_a_clip_tokenizer_as_it_is_published(tmp_path, capfd):
     pipeline.tokenizer.backend_tokenizer.model.save(str(model / "tokenizer"))
     (model / "tokenizer" / "tokenizer.json").unlink()
     with calotype.Client(model, device="cpu", step_execution=False) as client:
-        assert_batch_matches(client, "flux1-schnell", [TEXT | {"guidance_scale": 0}, IMAGE_TO_IMAGE, INPAINT])
+        assert_batch_matches(client, DEV, [TEXT | {"guidance_scale": 0}, IMAGE_TO_IMAGE, INPAINT], pipeline)
         assert "no effect" not in capfd.readouterr().err
         client.generate(**TEXT, guidance_scale=4, lora=write(tmp_path, LORAS["a layer that T5 lacks"]()))
     log = capfd.readouterr().err
@@ -453,29 +315,14 @@ def test_the_adapters_own_options_still_select_it():
         assert_batch_matches(client, DEV, [TEXT, TEXT | {"prompt": "rain", "seed": 1}, INPAINT])
 
 
-LAYOUTS = {
-    "tensor 2": {"tensor_parallel_size": 2},
-    "sequence 2": {"sequence_parallel_size": 2},
-    "guidance 2": {"cfg_parallel_size": 2},
-    "data 2": {"data_parallel_size": 2},
-    "tensor 2 x sequence 2": {"tensor_parallel_size": 2, "sequence_parallel_size": 2},
-    "triton": {"attention_backend": "triton"},
-}
-
-
 @full
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [(family, layout) for family in FAMILIES for layout in LAYOUTS if family == DEV or "x" not in layout],
-)
-def test_every_task_under_each_layout(family, layout, tmp_path):
-    with calotype.Client(checkpoint(family), device="cpu", step_timeout=60, **LAYOUTS[layout]) as client:
-        assert_batch_matches(client, family, mix(family))
-        if family == DEV:
-            dora, foreign, clip = (tmp_path / name for name in ("dora", "foreign", "clip"))
-            assert_adapts(client, DEV, TEXT, write(dora, LORAS["DoRA"]()))
-            with pytest.raises(calotype.InvalidRequestError):  # by the leader alone, so that the ranks now differ
-                client.generate(**TEXT, lora=write(foreign, factors(["transformer.blocks.0.to_q"], 64, 64)))
-            assert_adapts(client, DEV, TEXT, str(dora / "lora.safetensors"))
-            assert_adapts(client, DEV, TEXT, write(clip, clip_lora()))
-            assert client.stats()["restarts"] == 0
+@pytest.mark.parametrize("size", ["tensor", "sequence", "cfg", "data"])
+def test_loras_under_each_layout(size, tmp_path):
+    with calotype.Client(checkpoint(DEV), device="cpu", step_timeout=60, **{f"{size}_parallel_size": 2}) as client:
+        dora, foreign, clip = (tmp_path / name for name in ("dora", "foreign", "clip"))
+        assert_adapts(client, DEV, TEXT, write(dora, LORAS["DoRA"]()))
+        with pytest.raises(calotype.InvalidRequestError):  # by the leader alone, so that the ranks now differ
+            client.generate(**TEXT, lora=write(foreign, factors(["transformer.blocks.0.to_q"], 64, 64)))
+        assert_adapts(client, DEV, TEXT, str(dora / "lora.safetensors"))
+        assert_adapts(client, DEV, TEXT, write(clip, clip_lora()))
+        assert client.stats()["restarts"] == 0

@@ -12,7 +12,9 @@ import calotype
 from tests.models.hooked_family import GUIDED_STEPS, HEADS, three_way_guidance
 from tests.support import PATIENCE, assert_close, checkpoint, load_stock, media
 from tests.support.checkpoints import update_json
-from tests.support.flux import DEV, TEXT, expected
+from tests.support.families import TEXT, expected
+
+DEV = "flux1"
 
 CALLS = [
     TEXT | {"true_cfg_scale": 2, "negative_prompt": "blur", "num_inference_steps": 4},

@@ -13,6 +13,7 @@ from calotype.inputs.checkpoint import DEMO_FOLDER, Checkpoint
 from calotype.memory.movable import bytes_of
 from tests.support import QWEN, assert_close, checkpoint, load_stock, media, oracle, stock
 from tests.support.checkpoints import example_call
+from tests.support.families import first_call
 from tests.support.files import in_makers_layout, quantised, saved, weights_of
 from tests.support.loras import make_lora
 from tests.support.quantising import psnr, quantise_by_hand, quantised_stock, saved_as_gguf
@@ -21,10 +22,12 @@ from training.evaluate import drawing_with, score_pictures
 
 full = pytest.mark.full
 KLEIN = "flux2-klein"
+OTHERS = ("wan-i2v", "z-image", "qwen-image", "flux2", "flux3", "flux3-distilled", "krea2")
 
 
 def call_of(family, **changes):
-    return example_call(family) | {"seed": 0, "num_inference_steps": 2, "output_type": "np"} | changes
+    usual = first_call(family) if family in OTHERS else example_call(family)
+    return usual | {"seed": 0, "num_inference_steps": 2, "output_type": "np"} | changes
 
 
 def assert_rounds_like(actual, reference, exact):
@@ -36,7 +39,7 @@ def assert_rounds_like(actual, reference, exact):
     ("family", "options"),
     [
         pytest.param(KLEIN, {}),
-        *(pytest.param(family, {}, marks=full) for family in (QWEN, "flux1", "wan2.2")),
+        *(pytest.param(family, {}, marks=full) for family in (QWEN, "flux1", "wan2.2", *OTHERS)),
         *(pytest.param(family, {"family": "diffusers"}, marks=full) for family in ("flux1", "wan")),
         pytest.param("flux1", {"sequence_parallel_size": 2}, marks=full),
         pytest.param(QWEN, {"compile": True}, marks=full),
@@ -65,7 +68,7 @@ def test_int8_is_the_plain_reference_also_with_loras(family, options, tmp_path):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in (QWEN, KLEIN, "flux1", "wan")),
+        *((family, {}) for family in (QWEN, KLEIN, "flux1", "wan", *OTHERS)),
         (KLEIN, {"attention_backend": "triton"}),
         ("flux1", {"sequence_parallel_size": 2}),
         ("flux1", {"family": "diffusers"}),

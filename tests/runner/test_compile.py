@@ -4,7 +4,7 @@ import pytest
 
 import calotype
 from tests.support import QWEN, SMALL, assert_all_match, assert_close, checkpoint, load_stock, oracle, picture, steering
-from tests.support.flux import TEXT
+from tests.support.families import TEXT
 from tests.support.loras import make_lora
 from tests.support.video import WAN_MIX
 

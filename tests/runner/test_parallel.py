@@ -122,8 +122,7 @@ def test_layout(model, layout, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tensor_parallel_size": 5}, r"5 x 1, which does not divide the model's 12 heads; these do: .*2 x 2.*4 x 1"),
-        ({"tensor_parallel_size": 4, "sequence_parallel_size": 2}, "2 x 3"),
+        ({"tensor_parallel_size": 7, "sequence_parallel_size": 2}, "7 x 2, and the model has only 12 K/V heads"),
         ({"cfg_parallel_size": 3}, "1 or 2"),
         ({"device": "cuda:63", "data_parallel_size": 2}, r"needs 2 GPU\(s\) from cuda:63"),
     ],

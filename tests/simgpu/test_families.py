@@ -3,47 +3,32 @@
 import pytest
 
 from tests.simgpu.support import PACING, small_model, start, steady_waits
-from tests.support import QWEN, assert_all_match, assert_close, assert_matches, checkpoint, flux, oracle, picture
+from tests.support import QWEN, assert_all_match, assert_close, assert_matches, checkpoint, oracle, picture
 from tests.support.checkpoints import example_call
+from tests.support.families import FAMILIES, assert_mix_matches, each_family, first_call
 from tests.support.loras import lora_oracle, make_lora
 from tests.support.random_loras import assembled_klein, by_hand
 
 full = pytest.mark.full
-EDIT = {"image": picture(1), "max_sequence_length": 32}
-VIDEO = {"max_sequence_length": 70, "negative_prompt": "blurry"}
 
 
-@pytest.mark.parametrize(
-    ("family", "arguments"),
-    [
-        pytest.param("flux2-klein", EDIT, id="klein", marks=full),
-        pytest.param("flux2-klein-kv", EDIT, id="klein-kv", marks=full),
-        pytest.param("wan", VIDEO, id="wan"),
-        pytest.param("wan2.2", VIDEO | {"num_inference_steps": 6}, id="wan2.2", marks=full),
-        pytest.param("anyflow-far", {"max_sequence_length": 70, "num_inference_steps": 3}, id="anyflow", marks=full),
-    ],
-)
-def test_a_native_family(family, arguments, tmp_path_factory):
-    model, call = small_model(family, tmp_path_factory), example_call(family) | arguments
-    with start(model, attention_backend="cudnn") as client:
+@pytest.mark.parametrize("family", each_family("wan-i2v"))
+def test_each_task_of_a_native_family(family, tmp_path_factory):
+    with start(small_model(family, tmp_path_factory), attention_backend="cudnn") as client:
         assert (client.stats()["device"], client.stats()["fused_chains"]) == ("cuda:0", True)
-        assert_matches(client, model, **call)
-        assert steady_waits(client) == PACING
-        brief = call | {"num_inference_steps": 2}
-        assert_all_match(client, model, [brief | {"seed": 1}, brief | {"seed": 2, "prompt": "rain", "width": 32}])
+        for call in FAMILIES[family].tasks.values():
+            client.generate(**call | {"num_inference_steps": 6})
+            assert steady_waits(client) == PACING
+        assert_mix_matches(client, family)
 
 
 @full
-@pytest.mark.parametrize("family", [flux.DEV, flux.KONTEXT, flux.FILL])
-def test_every_task_of_flux1(family, tmp_path):
+@pytest.mark.parametrize("family", ["flux1", "z-image", "qwen-image"])
+def test_a_lora_after_a_sleep(family, tmp_path):
+    lora = make_lora(checkpoint(family), tmp_path / "lora.safetensors")
+    call = first_call(family)
     with start(checkpoint(family), attention_backend="cudnn") as client:
-        for call in flux.mix(family)[:-1]:
-            flux.assert_batch_matches(client, family, [call | {"num_inference_steps": 6}])
-            assert steady_waits(client) == PACING
-        flux.assert_batch_matches(client, family, flux.mix(family))
-
-        call = flux.mix(family)[0]
-        lora = make_lora(checkpoint(family), tmp_path / "lora.safetensors")
+        client.generate(**call)
         client.sleep()
         client.wake_up()
         assert_close(client.generate(**call, lora=lora).images, lora_oracle(checkpoint(family), lora, **call))

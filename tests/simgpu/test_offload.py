@@ -32,6 +32,7 @@ from tests.support import (
     with_defaults,
 )
 from tests.support.checkpoints import example_call
+from tests.support.families import FAMILIES, assert_mix_matches
 from tests.support.loras import lora_oracle, make_lora
 from tests.support.quantising import psnr, quantised_stock, saved_as_gguf
 from tests.support.random_loras import assembled_klein, assert_encoder_lora_matches, assert_random_loras_match, by_hand
@@ -164,22 +165,13 @@ def test_a_planted_race_is_caught(engine, model, fault, race):
     assert_matches(engine, model, "a fox", **SMALL)
 
 
-VIDEO = {"max_sequence_length": 70, "negative_prompt": "blurry", "num_inference_steps": 6}
-
-
 @full
 @pytest.mark.parametrize("offload", ["encoders", "blocks"])
-@pytest.mark.parametrize("family", [QWEN, "flux2-klein-kv", "flux1", "wan", "wan2.2", "anyflow-far"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_in_every_mode(family, offload, tmp_path_factory):
-    model = small_model(family, tmp_path_factory)
-    call = example_call(family) | (VIDEO if family.startswith("wan") else {})
-    with start(model, offload=offload, **PLAIN) as client:
+    with start(small_model(family, tmp_path_factory), offload=offload, **PLAIN) as client:
         assert client.stats()["memory_plan"]["offload"] == offload
-        assert_matches(client, model, **call)
-        others = [call | {"seed": 2, "prompt": "rain", "width": 32, "num_inference_steps": 3}]
-        if family in (QWEN, "flux2-klein-kv"):
-            others.append(call | {"seed": 3, "image": picture(1)})
-        assert_all_match(client, model, [call | {"seed": 1}, *others])
+        assert_mix_matches(client, family)
         take_report(client)
 
 

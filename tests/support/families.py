@@ -11,6 +11,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from diffusers.image_processor import VaeImageProcessor
 from PIL import Image, ImageDraw
 
 from tests.support import PATIENCE, SMALL, assert_close, checkpoint, media, oracle, picture, stock
@@ -60,7 +61,7 @@ VIDEO = TEXT | {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps
 ANIMATE = VIDEO | {"image": picture(1, 80, 50), "num_frames": 9}
 WITH_CLIP = ANIMATE | {"max_sequence_length": 512}
 QWEN = TEXT | {"max_sequence_length": 256, "height": 48}
-QWEN_EDIT = QWEN | {"image": picture(2, 100, 50), "num_inference_steps": 2}
+QWEN_EDIT = QWEN | {"image": picture(2, 100, 50), "num_inference_steps": 2, "max_sequence_length": None}
 
 TRUE_CFG = {"true_cfg_scale": 2.5, "negative_prompt": "blur"}
 NEGATIVE = {"guidance_scale": 2.5, "negative_prompt": "blur"}
@@ -72,7 +73,7 @@ def _embedded(*shape, **more):
 
 
 def _masked(prefix="", *width):
-    holes = torch.tensor([[1, 1, 0, 1, 1, 0, 0]])
+    holes = torch.tensor([[1, 1, 0, 1, 1, 0, 0]]).bool()
     return {f"{prefix}prompt_embeds": noise(1, 7, *width, seed=len(prefix)), f"{prefix}prompt_embeds_mask": holes}
 
 
@@ -112,13 +113,13 @@ QWEN1 = {
     "negative_prompt_embeds": {"negative_prompt_embeds": noise(1, 9, 32)},
     "negative_prompt_embeds_mask": _masked("negative_", 32),
     "latents": {"latents": noise(1, 12, 64)},
-    "QwenImageInpaintPipeline.latents": {"latents": noise(1, 1, 16, 6, 8)},
+    "QwenImageInpaintPipeline.latents": {},  # diffusers fails with any
     "masked_image_latents": {"masked_image_latents": noise(1, 16, 6, 8)},
 }
 QWEN1_EDIT = QWEN1 | {
     "image": {"image": picture(7, 50, 90)},
     "mask_image": {"mask_image": mask().rotate(90)},
-    "QwenImageEditInpaintPipeline.latents": {"latents": noise(1, 16, 92, 180)},
+    "QwenImageEditInpaintPipeline.latents": {},
     "masked_image_latents": {"masked_image_latents": noise(1, 16, 92, 180)},
     "padding_mask_crop": {"padding_mask_crop": 3, "output_type": "pil", "mask_image": mask(1440, 736)},
 }
@@ -137,6 +138,7 @@ WAN_CLIP = WAN | {
     "negative_prompt_embeds": {"negative_prompt_embeds": noise(1, 512, 32)},
     "max_sequence_length": {},  # with any other, diffusers takes part of the picture for text
 }
+BOTH_AS_TENSORS = {"image": as_tensor(picture(7)), "last_image": as_tensor(picture(8))}
 EXPERTS = WAN | {"guidance_scale_2": {"guidance_scale_2": 2.0}}
 _KREA_GIVEN = {"prompt": None} | _masked("", 3, 32) | _masked("negative_", 3, 32)
 KREA = dict.fromkeys(_KREA_GIVEN.keys() - {"prompt"}, _KREA_GIVEN) | {"latents": {"latents": noise(1, 12, 64)}}
@@ -161,7 +163,7 @@ FAMILIES = {
     "qwen-image-edit": Family(
         {
             "QwenImageEditPipeline": QWEN_EDIT,
-            "QwenImageEditInpaintPipeline": QWEN_EDIT | OWN_SIZE | {"mask_image": mask(100, 50)},
+            "QwenImageEditInpaintPipeline": QWEN_EDIT | OWN_SIZE | {"mask_image": mask(100, 50), "strength": 0.5},
         },
         TRUE_CFG,
         QWEN1_EDIT,
@@ -234,7 +236,7 @@ FAMILIES = {
     "wan2.2": Family({"WanPipeline": VIDEO}, {"guidance_scale": 1}, EXPERTS, heads=FIVE_HEADS),
     "wan-i2v": Family({"WanImageToVideoPipeline": WITH_CLIP}, {"guidance_scale": 1}, WAN_CLIP | {"last_image": None}),
     "wan-flf2v": Family(
-        {"WanImageToVideoPipeline": WITH_CLIP | {"last_image": picture(2)}}, {"guidance_scale": 1}, WAN_CLIP
+        {"WanImageToVideoPipeline": WITH_CLIP | {"last_image": picture(2)}}, {"guidance_scale": 1}, WAN_CLIP | {"image": BOTH_AS_TENSORS}
     ),
     "wan2.2-i2v": Family(
         {"WanImageToVideoPipeline": ANIMATE},
@@ -272,7 +274,7 @@ EXAMPLES = {
     "attention_kwargs": {"attention_kwargs": {"scale": 0.5}},
     "joint_attention_kwargs": {"joint_attention_kwargs": {"scale": 0.5}},
     "image": {"image": as_tensor(picture(7))},
-    "last_image": {"last_image": as_tensor(picture(8)), "image": as_tensor(picture(7))},
+    "last_image": BOTH_AS_TENSORS,
     "mask_image": {"mask_image": as_tensor(mask().rotate(90))},
     "masked_image_latents": {"masked_image_latents": noise(1, 16, 8, 8)},
     "strength": {"strength": 0.7, "num_inference_steps": 7},
@@ -306,11 +308,34 @@ def _sibling(own, name):
     parts = dict(own.config) | own.components
     sibling = kind(**{key: part for key, part in parts.items() if key in inspect.signature(kind).parameters})
     sibling.set_progress_bar_config(disable=True)
+    if name == "Flux2KleinInpaintPipeline":  # its own pastes a painted crop back without scaling it to its place
+        sibling.image_processor.apply_overlay = VaeImageProcessor().apply_overlay
     return sibling
 
 
+def first_call(family, **changes):
+    """That of the checkpoint's own pipeline."""
+    return _given(next(iter(FAMILIES[family].tasks.values())) | changes)
+
+
+def _given(call):
+    return {name: value for name, value in call.items() if value is not None}
+
+
 def expected(family, call, own=None):
-    return oracle(stock_for(family, call, own), **{name: value for name, value in call.items() if value is not None})
+    return oracle(stock_for(family, call, own), **_given(call))
+
+
+@functools.cache
+def references(family, **heads):
+    """What diffusers gives for each call of the family's `mix`."""
+    return [expected(family, call, stock(checkpoint(family, **heads))) for call in mix(family)]
+
+
+def assert_mix_matches(client, family, **heads):
+    jobs = [client.submit(**call) for call in mix(family)]
+    for job, reference in zip(jobs, references(family, **heads), strict=True):
+        assert_close(media(job.result(10 * PATIENCE)), reference)
 
 
 def assert_batch_matches(client, family, calls, own=None):
@@ -325,5 +350,6 @@ def mix(family):
     calls = list(row.tasks.values())
     outputs = "num_videos_per_prompt" if "num_frames" in calls[0] else "num_images_per_prompt"
     narrow = calls[0] | {"prompt": "rain", "seed": 1, "width": 32, outputs: 2}
-    longer = calls[-1] | row.guided | {"seed": 2, "num_inference_steps": calls[-1]["num_inference_steps"] + 1}
+    last = calls[0] if family == "qwen-image-edit" else calls[-1]  # whose inpainting is always of a megapixel
+    longer = last | row.guided | {"seed": 2, "num_inference_steps": last["num_inference_steps"] + 1}
     return [*calls, narrow, longer]

@@ -50,9 +50,59 @@ _WAN = {
     r"to_out\.0": "o",
     r"to_([qkv])": r"\1",
     r"ffn\.net\.(\d)(\.proj)?": r"ffn.\1",
-    r"norm2": "norm3",
+    r"(?<=\d\.)norm2": "norm3",
+    r"^condition_embedder\.image_embedder": "img_emb",
+    r"img_emb\.norm1": "img_emb.proj.0",
+    r"img_emb\.ff\.net\.0\.proj": "img_emb.proj.1",
+    r"img_emb\.ff\.net\.2": "img_emb.proj.3",
+    r"img_emb\.norm2": "img_emb.proj.4",
+    r"pos_embed": "emb_pos",
+    r"add_([kv])_proj": r"\1_img",
+    r"norm_added_k": "norm_k_img",
+}
+_FLUX3 = {
+    r"^x_embedders": "emb_in",
+    r"^context_embedder": "txt_in",
+    r"^proj_out": "final_layer.image.linear",
+    r"^norm_out\.linear": "final_layer.image.adaLN_modulation.1",
+    r"^timestep_embedder": "time_in",
+    r"^target_timestep_embedder": "ref_time_in",
+    r"linear_1": "in_layer",
+    r"linear_2": "out_layer",
+    r"^mode_blocks": "content_mode_blocks",
+    r"^single_transformer": "single",
+    r"attn\.to_out\.0": "attn_out",
+    r"attn\.to_([qkv])": r"\1_proj",
+    r"attn\.norm_q\.weight": "norm.query_norm.scale",
+    r"attn\.norm_k\.weight": "norm.key_norm.scale",
+    r"ff\.linear_": "mlp_",
+    r"(modulations\.\w+)\.linear": r"\1.lin",
+}
+_Z_IMAGE = {r"all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"to_[qkv]": "qkv", r"norm_([qk])": r"\1_norm"}
+_KREA = {
+    r"^img_in": "first",
+    r"^time_embed\.linear_1": "tmlp.0",
+    r"^time_embed\.linear_2": "tmlp.2",
+    r"^time_mod_proj": "tproj.1",
+    r"^txt_in\.norm\.weight": "txtmlp.0.scale",
+    r"^txt_in\.linear_1": "txtmlp.1",
+    r"^txt_in\.linear_2": "txtmlp.3",
+    r"^text_fusion": "txtfusion",
+    r"^transformer_": "",
+    r"^final_layer\.scale_shift_table": "last.modulation.lin",
+    r"^final_layer\.norm\.weight": "last.norm.scale",
+    r"^final_layer": "last",
+    r"scale_shift_table": "mod.lin",
+    r"to_out\.0": "wo",
+    r"to_gate": "gate",
+    r"to_([qkv])": r"w\1",
+    r"norm_([qk])\.weight": r"qknorm.\1norm.scale",
+    r"\.ff\.": ".mlp.",
+    r"norm1\.weight": "prenorm.scale",
+    r"norm2\.weight": "postnorm.scale",
 }
 _QWEN = {r"img_mlp\.(gate_layer|proj)": "img_mlp.gate_up"}
+_RULES = {"flux3": _FLUX3, "flux": _BOTH_FLUXES, "qwen": _QWEN, "z-image": _Z_IMAGE, "krea": _KREA, "": _WAN}
 _ORDER = ("to_q", "add_q", "to_k", "add_k", "to_v", "add_v", "proj_mlp", "gate_layer", "mlp.proj")
 
 
@@ -64,23 +114,24 @@ def renamed(name, rules):
 
 def makers_names(family, names):
     """By the makers' name of each tensor, diffusers' names of those that it fuses, in the order of its rows."""
-    rules = _BOTH_FLUXES if "flux" in family else _QWEN if "qwen" in family else _WAN
+    rules = next(rules for start, rules in _RULES.items() if family.startswith(start))
     fused = {}
     for name in sorted(names, key=lambda name: next((n for n, word in enumerate(_ORDER) if word in name), 0)):
         fused.setdefault(renamed(name, rules), []).append(name)
     return fused
 
 
-def in_makers_order(name, rows):
-    """Their final modulation is (shift, scale). The swap is its own inverse."""
-    return rows.roll(len(rows) // 2, 0) if "adaLN_modulation" in name else rows
+def in_makers_order(family, name, rows):
+    """FLUX's final modulation is (shift, scale). The swap is its own inverse."""
+    return rows.roll(len(rows) // 2, 0) if "adaLN_modulation" in name and family.startswith("flux") else rows
 
 
 def in_makers_layout(family, tensors):
-    names = makers_names(family, tensors)
-    return {
-        theirs: in_makers_order(theirs, torch.cat([tensors[own] for own in ours])) for theirs, ours in names.items()
-    }
+    stored = {}
+    for theirs, ours in makers_names(family, tensors).items():
+        rows = in_makers_order(family, theirs, torch.cat([tensors[own] for own in ours]))
+        stored[theirs] = rows.flatten() if family.startswith("krea") and theirs.endswith("mod.lin") else rows
+    return stored
 
 
 def in_ldm_layout(vae, levels=4):

@@ -9,8 +9,8 @@ from torch import nn
 
 from tests.support import load_stock
 
-BLOCK_LAYER = r"(blocks?|layers|merger_list)\.\d+\."
-MODULATION = r"\.norm(1|1_context)?\.linear$"
+BLOCK_LAYER = r"(blocks?|layers|merger_list|refiner|image|image_cond)\.\d+\.(?!adaLN)"
+MODULATION = r"\.norm(1|1_context)?\.linear$|_mod\.1$"
 
 
 def rounded(values, method):

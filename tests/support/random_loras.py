@@ -99,11 +99,12 @@ def by_hand(model):
             weight.copy_(original)
 
 
-def add_layer(weights, stem, part):
+def add_layer(weights, stem, part, family="flux"):
     """Merges a random change into `weights`, which a file has as the one layer `stem`. Returns the file's tensors."""
-    whole = in_makers_order(stem, torch.cat([weight.flatten(1) for weight in weights]))
+    whole = in_makers_order(family, stem, torch.cat([weight.flatten(1) for weight in weights]))
     tensors, changed = PARTS[part](whole)
-    for weight, rows in zip(weights, in_makers_order(stem, changed).split([len(own) for own in weights]), strict=True):
+    by_weight = in_makers_order(family, stem, changed).split([len(own) for own in weights])
+    for weight, rows in zip(weights, by_weight, strict=True):
         weight.copy_(rows.view(weight.shape))
     return {f"{stem}.{name}": tensor for name, tensor in tensors.items()}
 
@@ -117,7 +118,7 @@ def random_lora(family, transformer, combinations, rng):
     for theirs, ours in layers:
         if not combinations:
             break
-        is_matrix = weights[ours[0]].ndim == 2
+        is_matrix = weights[ours[0]].ndim == 2 and ours[0].endswith(".weight")
         prefix, (names, separator), part = combinations.pop() if is_matrix else rng.choice(combinations)
         name = theirs
         if names == "diffusers":
@@ -127,7 +128,7 @@ def random_lora(family, transformer, combinations, rng):
         stem = prefix + (layer if kind in ("weight", "bias", "scale") else name).replace(".", separator)
         own = [weights[name] for name in ours]
         if is_matrix:
-            tensors |= add_layer(own, stem, part)
+            tensors |= add_layer(own, stem, part, family)
             continue
         changes = [0.05 * torch.randn(weight.shape) for weight in own]
         for weight, change in zip(own, changes, strict=True):
@@ -135,7 +136,7 @@ def random_lora(family, transformer, combinations, rng):
         key = f"{stem}.diff_b" if kind == "bias" else f"{stem}.diff"
         if kind == "modulation" and separator == ".":
             key = f"{prefix}{layer}.diff_m"
-        tensors[key] = in_makers_order(name, torch.cat(changes))
+        tensors[key] = in_makers_order(family, name, torch.cat(changes))
     return tensors
 
 

@@ -7,6 +7,7 @@ from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchE
 from torch import Tensor
 
 from calotype.errors import InvalidRequestError
+from calotype.inputs.modular import HAS_UPSAMPLER
 from calotype.layers.positions import unpatchify
 from calotype.loader.components import Loader
 from calotype.loader.solvers import without_waits
@@ -27,6 +28,8 @@ class Flux3(SegmentFamily):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
+        if HAS_UPSAMPLER in loader.checkpoint.index:
+            loader.warn("the checkpoint's prompt_upsampler is not loaded, so prompts are read as they are given")
         if loader.wants("text_encoder"):
             self.text_encoder = keep_layers(loader.model("text_encoder").model.language_model, max(TEXT_LAYERS))
         if loader.is_leader:

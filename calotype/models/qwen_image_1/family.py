@@ -41,13 +41,6 @@ class QwenImage1(SegmentFamily):
         output = self.text_encoder(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **vision)
         return output.last_hidden_state[0, prompt.kept[0] :]
 
-    def pack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
-        """Inpainting reads any shape as unpacked."""
-        target = state.first_branch.target
-        if target.repaint is not None and target.repaint.keeps_unmasked:
-            latents = latents.reshape(len(latents), self.channels, 1, 2 * target.shape[1], -1)
-        return super().pack_latents(state, latents)
-
     def guide(self, state: DiffusionRequestState, predictions: Sequence[Tensor]) -> Tensor:
         guided = super().guide(state, predictions)
         return guided * (predictions[0].norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))

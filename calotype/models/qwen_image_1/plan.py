@@ -92,7 +92,7 @@ class QwenImage1Planner(StockPlanner[Qwen1Arguments]):
             call.warn("guidance_scale has no effect on this model; true_cfg_scale sets its guidance")
         shape = _settle_size(arguments, (0, 0))
         target = Target(origin=centred(0, shape), shape=shape, repaint=repaint)
-        self._check_latents(call, target)
+        self.check_latents(call, target.length, 4 * LATENT_CHANNELS)
         pictures: list[Target | Picture | Source] = [target]
         for frame, reference in enumerate(references, 1):
             pictures.append(replace(reference, origin=centred(frame, reference.shape), clean=self._model.zero_cond_t))
@@ -114,15 +114,6 @@ class QwenImage1Planner(StockPlanner[Qwen1Arguments]):
                 raise InvalidRequestError(f"{name}_embeds_mask leaves no token")
             branches.append(Branch(prompt, (*_texts(runs, first_position), *pictures), shown=shown))
         return branches
-
-    def _check_latents(self, call: Call, target: Target) -> None:
-        """Inpainting takes them unpacked too, with or without an axis for the frame."""
-        axes = max((len(handle.shape) for handle in call.request.handles("latents")), default=0)
-        if call.has("mask_image") and axes > 3:
-            unpacked = (1, LATENT_CHANNELS, 2 * target.shape[1], 2 * target.shape[2])
-            self.check_latents(call, *unpacked[1 - axes :])
-        else:
-            self.check_latents(call, target.length, 4 * LATENT_CHANNELS)
 
     def _tokenise(
         self, call: Call, arguments: Qwen1Arguments, name: str, text: str, shown: tuple[Picture, ...]

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from calotype.errors import InvalidRequestError
 from calotype.inputs.call import Call
 from calotype.inputs.hashing import digest
+from calotype.inputs.planner import Reading
 from calotype.inputs.stock_planner import EULER, StockPlanner
 from calotype.models.wan.plan import WanArguments, WanConfig, WanIndex, WanPlanner
+from calotype.request import DiffusionRequest
 from calotype.segments import Branch, Context, Picture
 
 CLIP_VIEW = "CLIP's view "
@@ -37,7 +39,7 @@ class TextOrImagePlanner(WanPlanner):
     """The 5B's index names the text pipeline, so the weights and the request decide what runs."""
 
     family = "calotype.models.wan_i2v.family.WanFromPicture"
-    input_names = WanPlanner.input_names | set(KEYFRAMES)
+    input_names = WanPlanner.input_names | {*KEYFRAMES, "image_embeds"}
     _model: PictureConfig
 
     def read_checkpoint(self) -> None:
@@ -59,7 +61,12 @@ class TextOrImagePlanner(WanPlanner):
         contexts = self._clip_contexts(call, keyframes, branches) if self._model.image_dim else ()
         return [replace(branch, segments=(target,), contexts=branch.contexts + contexts) for branch in branches]
 
+    def picture_readings(self, planned: DiffusionRequest) -> dict[tuple[str, int], Reading]:
+        """CLIP makes its own view of the whole pictures."""
+        return {} if self._model.image_dim else super().picture_readings(planned)
+
     def _keyframes(self, call: Call, shape: tuple[int, ...]) -> tuple[Picture, ...]:
+        call.refuse(["image_embeds"], "cannot stand in for image, which the VAE needs too")
         for name in self.required_pictures:
             if not call.has(name):
                 raise InvalidRequestError(f"this checkpoint makes a video from pictures, so it needs {name}")
