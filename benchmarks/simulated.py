@@ -89,6 +89,7 @@ def count_request(client: calotype.Client, **request: Any) -> Counts:
 
 def count_peer(folder: Path, gpu_gb: float, **request: Any) -> Counts:
     """The same for stock diffusers. This process stays on the simulated GPU for good."""
+    import diffusers
     import torch
 
     from calotype.bench.stock import ModularAsPlain
@@ -115,6 +116,8 @@ def count_peer(folder: Path, gpu_gb: float, **request: Any) -> Counts:
     try:
         pipeline = _blank_pipeline(Checkpoint(folder))
         arguments = _USUAL_REQUEST | request
+        if "image" in request and type(pipeline).__name__ == "WanPipeline":
+            pipeline = diffusers.WanImageToVideoPipeline(**pipeline.components, expand_timesteps=True)
         if arguments.pop("vae_tiling", False):
             pipeline.vae.enable_tiling()
         generator = torch.Generator().manual_seed(arguments.pop("seed", 0))

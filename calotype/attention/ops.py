@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm, silu
 
-__all__ = ["gated_residual", "norm_modulate", "norm_rope", "normed_residual", "swiglu", "use_triton"]
+__all__ = ["gated_residual", "norm_modulate", "norm_rope", "norm_rope_into", "normed_residual", "swiglu", "use_triton"]
 
 _kernels: ModuleType | None = None
 
@@ -87,6 +87,14 @@ def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Ten
         normed = (x * norms.square().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
         rotated = _as_complex(normed.unflatten(-1, (-1, 2))).mul_(turns)
     return torch.view_as_real(rotated).flatten(-2).to(x.dtype)
+
+
+def norm_rope_into(output: Tensor, index: Tensor, x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> None:
+    """As `norm_rope`, with the result written to the tokens `index` of `output`, which is contiguous."""
+    if not torch.compiler.is_compiling() and _kernels is not None:
+        _kernels.norm_rope_into(output, index, x, weight, rope, eps)
+    else:
+        output.index_copy_(0, index, norm_rope(x, weight, rope, eps))
 
 
 def _rms_norm(x: Tensor, eps: float) -> Tensor:

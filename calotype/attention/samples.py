@@ -97,7 +97,12 @@ def run_chains(shape: AttentionShape, device: torch.device) -> Tensor:
     angles = _noise(device, torch.float32, tokens, shape.head_size // 2)
     rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
     heads = x.unflatten(1, (shape.heads, shape.head_size))
+    reversed_heads = heads.new_empty(heads.shape)
+    ops.norm_rope_into(
+        reversed_heads, torch.arange(tokens - 1, -1, -1, device=device), heads, gate[0, : shape.head_size], rope, 1e-6
+    )
     results = [
+        reversed_heads.flatten(1),
         ops.norm_modulate(x, scale, shift, index, 1e-6),
         ops.norm_modulate(x, scale[:1], None, None, 1e-6),
         ops.norm_modulate(x, scale, shift, index, 1e-6, gate[0]),

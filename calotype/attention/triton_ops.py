@@ -105,9 +105,9 @@ def _swiglu(output, x, num_rows, x_stride, WIDTH: tl.constexpr, ROWS: tl.constex
     tl.store(output + rows * WIDTH + columns, gates * tl.sigmoid(gates) * read(first_half + WIDTH, mask), mask)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["index"])
 def _norm_rope(
-    output, x, weight, rope, eps, num_rows, x_stride, x_head_stride, rope_stride,
+    output, index, x, weight, rope, eps, num_rows, x_stride, x_head_stride, rope_stride,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A row is one head of one token."""
@@ -119,6 +119,8 @@ def _norm_rope(
     real, imaginary = tl.split(tl.reshape(values, [ROWS, COLUMNS // 2, 2]))
     cos, sin = tl.split(tl.reshape(read(rope + tokens * rope_stride + columns, mask), [ROWS, COLUMNS // 2, 2]))
     rotated = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
+    if index is not None:
+        rows = tl.load(index + tokens, rows < num_rows, other=0) * HEADS + rows % HEADS
     tl.store(output + rows * WIDTH + columns, tl.reshape(rotated, [ROWS, COLUMNS]), mask)
 
 
@@ -171,12 +173,18 @@ def swiglu(x: Tensor) -> Tensor:
 
 def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
     output = x.new_empty(x.shape)
+    norm_rope_into(output, None, x, weight, rope, eps)
+    return output
+
+
+def norm_rope_into(
+    output: Tensor, index: Tensor | None, x: Tensor, weight: Tensor | None, rope: Tensor, eps: float
+) -> None:
     x = with_dense_last_dim(x)
     rope = with_dense_last_dim(rope.flatten(1))
     tokens, heads, _ = x.shape
     sizes = (tokens * heads, x.stride(0), x.stride(1), rope.stride(0), heads)
-    launch(_norm_rope, output.shape, output, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)
-    return output
+    launch(_norm_rope, x.shape, output, index, x, _dense_or_none(weight), rope, eps, *sizes, whole_rows=True)
 
 
 def _index_and_stride(index: Tensor | None, device: torch.device) -> tuple[Tensor, int]:

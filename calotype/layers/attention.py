@@ -1,5 +1,6 @@
 """What a block declares about its attention, and the layers that lead up to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,10 +69,24 @@ class QKVProjection(nn.Module):
         self._heads = [group_size * kv_heads, kv_heads, kv_heads]
 
     def forward(self, x: Activations, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = self.qkv(x).unflatten(1, (-1, self.head_size)).split(self._heads, dim=1)
+        query, key, value = self._project(x)
         query = ops.norm_rope(query, self.query_norm.value, rope, self.eps)
         key = ops.norm_rope(key, self.key_norm.value, rope, self.eps)
         return query, key, value
+
+    def empty(self, tokens: int, like: Tensor) -> list[Tensor]:
+        """Room for queries, keys and values that several projections `write` together."""
+        return [like.new_empty(tokens, heads, self.head_size) for heads in self._heads]
+
+    def write(self, joint: list[Tensor], index: Tensor, x: Activations, rope: Tensor) -> None:
+        """As `forward`, into the tokens `index` of `joint`. That saves joining them afterwards."""
+        query, key, value = self._project(x)
+        ops.norm_rope_into(joint[0], index, query, self.query_norm.value, rope, self.eps)
+        ops.norm_rope_into(joint[1], index, key, self.key_norm.value, rope, self.eps)
+        joint[2].index_copy_(0, index, value)
+
+    def _project(self, x: Activations) -> Sequence[Tensor]:
+        return self.qkv(x).unflatten(1, (-1, self.head_size)).split(self._heads, dim=1)
 
 
 class AllHeadsNorm(nn.Module):

@@ -86,10 +86,9 @@ class StreamLayers(nn.Module):
             return condition.shared[self.stream]
         return split_modulation(self.modulation(condition.time), 2)
 
-    def before_attention(
-        self, hidden: Tensor, modulations: list[Modulation], slots: Tensor | None, rope: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return self.heads(modulations[0].normalise(hidden, slots, eps, self.heads.qkv.takes_fp8), rope)
+    def normalise(self, hidden: Tensor, modulations: list[Modulation], slots: Tensor | None, eps: float) -> Activations:
+        """The input of `heads`."""
+        return modulations[0].normalise(hidden, slots, eps, self.heads.qkv.takes_fp8)
 
     def after_attention(
         self, hidden: Tensor, attended: Tensor, modulations: list[Modulation], slots: Tensor | None, eps: float
@@ -109,7 +108,7 @@ class SingleStreamBlock(Block):
     def forward(self, hidden: Tensor, condition: Condition, batch: ForwardBatch) -> Tensor:
         slots = batch.layout.slots
         modulations = self.layers.modulations(condition)
-        heads = self.layers.before_attention(hidden, modulations, slots, batch.layout.rope, self.eps)
+        heads = self.layers.heads(self.layers.normalise(hidden, modulations, slots, self.eps), batch.layout.rope)
         attended = batch.attention(self.name, *heads).flatten(1)
         del heads  # five times the size of `hidden`, which the feed-forward can use
         if self.is_last:
@@ -129,17 +128,13 @@ class DoubleStreamBlock(Block):
     def forward(self, hidden: Streams, condition: Condition, batch: ForwardBatch, ropes: Streams) -> Streams:
         slots = batch.layout.stream_slots
         modulations = {}
-        queries: Streams = {}
-        keys: Streams = {}
-        values: Streams = {}
+        joint = self.streams["image"].heads.empty(len(batch.layout.rope), like=hidden["image"])
         for stream, layers in self.streams.items():
             modulations[stream] = layers.modulations(condition)
-            queries[stream], keys[stream], values[stream] = layers.before_attention(
-                hidden[stream], modulations[stream], slots[stream], ropes[stream], self.eps
-            )
-
-        joint = batch.attention(self.name, batch.merge(queries), batch.merge(keys), batch.merge(values))
-        attended = batch.split(joint.flatten(1))
+            normed = layers.normalise(hidden[stream], modulations[stream], slots[stream], self.eps)
+            layers.heads.write(joint, batch.layout.stream_tokens[stream], normed, ropes[stream])
+        attended = batch.split(batch.attention(self.name, *joint).flatten(1))
+        del joint, normed
 
         result = {}
         for stream, layers in self.streams.items():

@@ -46,6 +46,8 @@ def kernel_of(func, args, kwargs, inputs, result, outputs):
         return Kernel("upload", operator.__name__, 0, written)
     if operator in _GATHERS:
         read = written
+    elif operator is aten.index_copy_:
+        read = written = bytes_of(args[3])
     elif operator is aten.copy_:
         read = bytes_of(args[1])
     else:

@@ -46,6 +46,9 @@ def _launch(function, args, grid):
         card.run(_attention(arguments), tensors, written)
     elif function.__name__ == "store_kv":
         card.run(Kernel("memory", "store_kv", 0, 4 * arguments["count"] * bytes_of(arguments["key"][0])), tensors)
+    elif function.__name__ == "_norm_rope":  # which may write only some tokens of its output
+        read = sum(bytes_of(tensor) for tensor in tensors if tensor is not arguments["output"])
+        card.run(Kernel("memory", "_norm_rope", 0, read + bytes_of(arguments["x"])), tensors, written)
     else:
         card.run(Kernel("memory", function.__name__, 0, sum(map(bytes_of, tensors))), tensors, written)
 

@@ -236,7 +236,9 @@ FAMILIES = {
     "wan2.2": Family({"WanPipeline": VIDEO}, {"guidance_scale": 1}, EXPERTS, heads=FIVE_HEADS),
     "wan-i2v": Family({"WanImageToVideoPipeline": WITH_CLIP}, {"guidance_scale": 1}, WAN_CLIP | {"last_image": None}),
     "wan-flf2v": Family(
-        {"WanImageToVideoPipeline": WITH_CLIP | {"last_image": picture(2)}}, {"guidance_scale": 1}, WAN_CLIP | {"image": BOTH_AS_TENSORS}
+        {"WanImageToVideoPipeline": WITH_CLIP | {"last_image": picture(2)}},
+        {"guidance_scale": 1},
+        WAN_CLIP | {"image": BOTH_AS_TENSORS},
     ),
     "wan2.2-i2v": Family(
         {"WanImageToVideoPipeline": ANIMATE},
