@@ -46,6 +46,7 @@ from tests.simgpu.published import MODELS, write_published
 from tests.support import QWEN, checkpoint
 from tests.support.checkpoints import randomize
 from tests.support.families import each_family
+from tests.support.files import saved, weights_of
 
 CPU = torch.device("cpu")
 FAMILIES = {
@@ -111,6 +112,31 @@ def test_a_built_transformer_takes_the_weights_of_a_replaced_component(family, t
     weights.load_into(transformer)
     weights.finish()
     torch.testing.assert_close(transformer.state_dict(), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("wan-flf2v", "blocks.0.attn2.norm_added_q.weight"),
+        ("z-image", "norm_final.weight"),
+        ("qwen-image", "__index_timestep_zero__"),
+        ("flux3", "repa_projectors.0.weight"),
+    ],
+)
+def test_a_leftover_of_published_files_is_named_and_any_other_spare_tensor_refused(family, name, tmp_path):
+    def load(spare):
+        tensors = weights_of(checkpoint(family), "transformer") | {spare: torch.ones(0)}
+        folder = Checkpoint(checkpoint(family), {"transformer": saved(tensors, tmp_path / "a.safetensors")})
+        weights = open_weights(folder)
+        build(family, weights, folder)
+        weights.finish()
+        return weights
+
+    warnings = []
+    load(name).warn_of_unused(warnings.append)
+    assert len(warnings) == 1 and f"has no use for {name}" in warnings[0]
+    with pytest.raises(calotype.InvalidRequestError, match="stray"):
+        load("stray.weight")
 
 
 BILLIONS = {"flux1-dev": 11.9, "flux2-dev": 32.2, "flux3": 5.6, "z-image": 6.2, "qwen-image": 20.4, "krea2": 12.8}

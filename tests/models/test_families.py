@@ -5,9 +5,13 @@ import inspect
 import diffusers
 import numpy as np
 import pytest
+import torch
 
 import calotype
+from calotype.bench.stock import component_dtypes, load_pipeline
+from calotype.inputs.checkpoint import Checkpoint
 from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, media, picture, steering
+from tests.support.complaints import REFUSALS, WARNINGS
 from tests.support.families import (
     EXAMPLES,
     FAMILIES,
@@ -114,6 +118,24 @@ class TestOnOneEngine:
     def test_a_lora_in_every_spelling_applies_to_its_request_alone(self, client, family, tmp_path):
         assert_random_loras_match(client, family, tmp_path, files=1, **first_call(family))
 
+    def test_what_is_constant_is_computed_once(self, client, family):
+        call = first_call(family, prompt="never seen before")
+        (before,) = client.collective_rpc("count_constant_work")
+        client.generate(**call)
+        (first,) = client.collective_rpc("count_constant_work")
+        client.generate(**call | {"seed": 5})
+        assert before < first
+        if family != "flux1-fill":  # which encodes the masked picture anew
+            assert client.collective_rpc("count_constant_work") == [first]
+
+    def test_refusals_and_warnings(self, client, family):
+        for message, changes in REFUSALS.get(family, {}).items():
+            with pytest.raises(calotype.InvalidRequestError, match=message):
+                client.generate(**first_call(family, **changes))
+        assert client.generate(**first_call(family)).warnings == []
+        for message, changes in WARNINGS.get(family, {}).items():
+            assert message in " ".join(client.generate(**first_call(family, **changes)).warnings)
+
     def test_other_forms_of_a_call(self, client, family):
         for call in FAMILIES[family].others:
             assert_same_result(client.generate(**call), family, call)
@@ -124,16 +146,11 @@ class TestOnOneEngine:
         for pipeline, usual in row.tasks.items() if row.examples else ():
             for parameter in parameters_of(pipeline):
                 changes = example(family, pipeline, parameter)
-                try:
-                    if changes is None:
-                        with pytest.raises(calotype.InvalidRequestError, match=parameter):
-                            client.generate(**usual | {parameter: 2.0 if "scale" in parameter else picture(0)})
-                    else:
-                        assert_same_result(client.generate(**usual | changes), family, usual | changes)
-                except BaseException as e:
-                    open("/tmp/fails", "a").write(
-                        f"{family} {pipeline} {parameter} {type(e).__name__} {str(e)[:200]!r}\n"
-                    )
+                if changes is None:
+                    with pytest.raises(calotype.InvalidRequestError, match=parameter):
+                        client.generate(**usual | {parameter: 2.0 if "scale" in parameter else picture(0)})
+                else:
+                    assert_same_result(client.generate(**usual | changes), family, usual | changes)
             assert_same_result(client.generate(**dict.fromkeys(parameters_of(pipeline)) | usual), family, usual)
 
 
@@ -153,3 +170,18 @@ def test_each_task_under_each_layout_from_the_makers_file(family, layout, tmp_pa
         graphs = client.collective_rpc("compiled_graphs")
         assert_mix_matches(client, family, **heads)
         assert client.collective_rpc("compiled_graphs") == graphs
+
+
+@full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_gives_the_picture_of_diffusers_in_bfloat16(family):
+    """Rounding differs, but a seed must give the same noise, which depends on the dtype in which it is drawn."""
+    model = checkpoint(family)
+    pipeline = load_pipeline(model, dtype=component_dtypes(Checkpoint(model), torch.bfloat16))
+    with start(model, dtype="bfloat16") as client:
+        for call in FAMILIES[family].tasks.values():
+            reference = expected(family, call, pipeline)
+            error, other_seed = (
+                np.abs(media(client.generate(**call | {"seed": n})) - reference).mean() for n in (0, 1)
+            )
+            assert error < other_seed / 3

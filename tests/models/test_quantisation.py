@@ -173,7 +173,7 @@ def test_the_demo_draws_as_well(method, count):
     ("family", "options"),
     [
         pytest.param("wan", {}),
-        *(pytest.param(family, {}, marks=full) for family in (QWEN, KLEIN, "flux1")),
+        *(pytest.param(family, {}, marks=full) for family in (QWEN, KLEIN, "flux1", "qwen-image", "wan-i2v", "flux2")),
         pytest.param("wan", {"family": "diffusers"}, marks=full),
     ],
     ids=str,
@@ -189,11 +189,11 @@ def test_callers_who_bring_embeddings_need_no_encoder(family, options, tmp_path)
             (model / path.name).symlink_to(path)
     config = stock(checkpoint(family)).transformer.config
     width = config.get("text_dim") or config.get("context_in_dim") or config.joint_attention_dim
-    embeddings = {"prompt_embeds": torch.randn(1, 9, width)}
+    embeddings = {"prompt_embeds": torch.randn(1, 512 if family == "wan-i2v" else 9, width)}
     if family == "flux1":
         embeddings["pooled_prompt_embeds"] = torch.randn(1, config.pooled_projection_dim)
-    if family in ("wan", KLEIN):
-        embeddings["negative_prompt_embeds"] = torch.randn(1, 9, width)
+    if family in ("wan", "wan-i2v", KLEIN):
+        embeddings["negative_prompt_embeds"] = torch.randn_like(embeddings["prompt_embeds"])
     encoders = dict.fromkeys(path.name for path in model.glob("text_encoder*"))
     with calotype.Client(model, components=encoders, **options) as client:
         with pytest.raises(

@@ -127,3 +127,47 @@ def test_the_command_counts_diffusers_too_from_a_folder_without_a_vocabulary(tmp
     counts = json.loads(done.stdout.splitlines()[-1])
     assert (done.returncode, counts["ok"]) == (1, False)
     assert "the weights take 13.2 GiB of the GPU, which has 7.2 GiB free; pass offload='auto'" in counts["error"]
+
+
+@full
+def test_qwen_image_1_gives_up_its_modulation_before_any_block(tmp_path):
+    with simulated_engine(write_published("qwen-image", tmp_path / "qwen"), gpu_gb=40) as client:
+        counts = count_request(client, num_inference_steps=50, **square(256))
+    assert (counts["error"], counts["offload"], counts["uploaded_gb_per_step"]) == (None, "encoders", 0)
+    assert counts["host_gib"] > 25  # the encoder has 13 of them
+
+
+def count(name, *flags):
+    command = [sys.executable, "-m", "benchmarks.simulated", name, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+GUIDED = ("--request", '{"negative_prompt": " "}')
+PICTURE = ("--references", "1")
+
+
+@full
+@pytest.mark.parametrize(
+    ("name", "flags", "ceilings"),
+    [
+        ("qwen-image", GUIDED, Ceilings(1833, 89, 55)),
+        ("qwen-image-edit-2511", GUIDED + PICTURE, Ceilings(1833, 182, 57)),
+        ("z-image", (), Ceilings(587, 51, 21)),
+        ("krea2", (), Ceilings(569, 82, 35)),
+        ("flux2-dev", (), Ceilings(738, 83, 65)),
+        ("flux3", (), Ceilings(473, 19, 19)),
+        ("flux3-base", (), Ceilings(412, 37, 19)),
+        ("wan-i2v-14b", PICTURE, Ceilings(959, 901, 61)),
+        ("wan-i2v-a14b", PICTURE, Ceilings(1163, 821, 48)),
+        ("wan-5b", PICTURE, Ceilings(669, 105, 34)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_step_moves_about_a_third_of_diffusers_bytes_at_most_and_fits_24_gb_too(name, flags, ceilings):
+    counts = count(name, *flags, "--peer", "--peer-gb", "200")
+    assert_within(counts, ceilings)
+    assert counts["memory_bound_gb_per_step"] <= 0.35 * counts["peer"]["memory_bound_gb_per_step"]
+    small = count(name, *flags, "--gpu-gb", "24")
+    assert (small["error"], small["races"], small["host_waits"]) == (None, [], PACING)
+    assert small["predicted_peak_gib"] == pytest.approx(small["peak_gib"], rel=0.1)

@@ -159,6 +159,7 @@ FAMILIES = {
         },
         TRUE_CFG,
         QWEN1,
+        others=(QWEN | {"prompt": "longer than it may be " * 20},),
     ),
     "qwen-image-edit": Family(
         {
@@ -230,7 +231,7 @@ FAMILIES = {
         },
         others=(Z_IMAGE | {"height": 64, "width": 128, "cfg_normalization": 1.2, "cfg_truncation": 0.2},),
     ),
-    "krea2": Family({"Krea2Pipeline": QWEN}, {"guidance_scale": 0}, KREA),
+    "krea2": Family({"Krea2Pipeline": QWEN}, {"guidance_scale": 0}, KREA, (QWEN | {"prompt": "too long " * 40},)),
     "krea2-turbo": Family({"Krea2Pipeline": QWEN | {"guidance_scale": 0}}, {"guidance_scale": 0.5}),
     "wan": Family({"WanPipeline": VIDEO}, {"guidance_scale": 1}, WAN, heads=FIVE_HEADS),
     "wan2.2": Family({"WanPipeline": VIDEO}, {"guidance_scale": 1}, EXPERTS, heads=FIVE_HEADS),

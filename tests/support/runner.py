@@ -24,6 +24,7 @@ class SteeredRunner(DiffusionModelRunner):
         self._ballast = weakref.WeakSet()
         self._device_is_spoilt = False
         self._message_sizes = []
+        self._constant_calls = None
 
     # Stages.
 
@@ -138,6 +139,18 @@ class SteeredRunner(DiffusionModelRunner):
     def held(self):
         """The requests that this rank has state for, and the tensors that failed stages still keep alive."""
         return {"states": len(self.states), "ballast": len(self._ballast)}
+
+    @collective
+    def count_constant_work(self):
+        """How often, since the first call, a layer has run whose result depends on neither the seed nor the step."""
+        if self._constant_calls is None:
+            self._constant_calls = []
+            family = self.native
+            parts = [part for name, part in family.named_children() if "_encoder" in name]
+            parts += [family.autoencoder.vae.encoder, *(family[name].precomputing for name in family.transformers)]
+            for layer in (layer for part in parts for layer in part.modules()):
+                layer.register_forward_pre_hook(lambda *_: self._constant_calls.append(1))
+        return len(self._constant_calls)
 
     @collective
     def has_pool(self):

@@ -23,7 +23,7 @@ SCHEDULE = "schedule's vectors"
 def refine_streams(family: SegmentFamily, branches: Sequence[Branch], encoded: dict[str, Tensor]) -> dict[str, Tensor]:
     """What takes the place of the encodings of the transformer's `refined_streams`."""
     refined: dict[str, Tensor] = {}
-    for stream in family["transformer"].refined_streams:
+    for stream in family.first_expert.refined_streams:
         for number, branch in enumerate(branches):
             segments = [own for own in branch.segments if own.stream == stream and isinstance(own, Text | Picture)]
             names = [_name_of(segment, number) for segment in segments]
@@ -40,7 +40,7 @@ def _name_of(segment: Text | Picture, branch: int) -> str:
 def _refine(
     family: SegmentFamily, branch: Branch, segments: Sequence[Text | Picture], features: Sequence[Tensor]
 ) -> Tensor:
-    transformer = family["transformer"]
+    transformer = family.first_expert
 
     def refine() -> Tensor:
         rope = transformer.rope(torch.cat([positions_of(segment) for segment in segments]))
@@ -64,6 +64,6 @@ def modulate_schedule(family: SegmentFamily, state: DiffusionRequestState, cache
     times = schedule_times(state, solver.timesteps)
 
     def modulate() -> Tensor:
-        return family["transformer"].modulate_schedule(torch.tensor(times, device=family.device))
+        return family.first_expert.modulate_schedule(torch.tensor(times, device=family.device))
 
     return remembered(cache, (times, family.lora_cache.active), modulate)

@@ -155,16 +155,16 @@ class SegmentFamily(NativeFamily):
                 if isinstance(segment, Picture) and segment.name not in encoded:
                     encode = functools.partial(self.encode_picture, state, segment, pictures)
                     encoded[segment.name] = self.cached_picture(state, segment, segment.label, encode)
-        if self._first_expert.refined_streams:
+        if self.first_expert.refined_streams:
             encoded |= refine_streams(self, state.plan.branches, encoded)
         if state.latents is None:
-            if self._first_expert.scheduled_width:
+            if self.first_expert.scheduled_width:
                 encoded[SCHEDULE] = modulate_schedule(self, state, self._schedules)
             encoded |= self.draw(state, inputs, pictures)
         return encoded
 
     @property
-    def _first_expert(self) -> Transformer:
+    def first_expert(self) -> Transformer:
         return self[next(iter(self.transformers))]
 
     def clear_caches(self) -> None:
