@@ -1,7 +1,7 @@
 """Attention by SDPA where a forward's tokens all see each other, continued by the Triton kernel over other keys.
 
 SDPA only ever gets a segment's own keys. cuDNN builds a plan for every new shape, and this way the shapes depend
-on a picture's size but not on the length of the prompt before it.
+on a picture's size but not on the length of a causal or stored prompt before it.
 """
 
 from __future__ import annotations

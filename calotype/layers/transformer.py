@@ -36,7 +36,13 @@ class Transformer(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.precomputing = nn.ModuleDict()
-        """The layers of those two methods. They are unsharded, run on the leader, and are offloaded as encoders are."""
+        """The layers of those two methods. They are made `for_leader`, and are offloaded as encoders are."""
+        self.on_leader: list[nn.Module] = []
+        """On other ranks, those layers without their values. A LoRA may name them."""
+
+    def leave_precomputing_to_leader(self) -> None:
+        self.on_leader = [self.precomputing]
+        self.precomputing = nn.ModuleDict()
 
     def set_blocks(self, blocks: Sequence[Block]) -> None:
         """Fill `blocks` and `attention_layers` from blocks of the shared kinds."""

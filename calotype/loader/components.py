@@ -68,6 +68,8 @@ class Loader:
     asleep: bool = False
     generates_text: bool = False
     """Whether an encoder that is a language model needs its head, which repackaged files often lack."""
+    optional: tuple[str, ...] = ()
+    """The starts of the names of any other tensors that a stock model's files may lack."""
     quantiser: Quantiser = field(default_factory=Quantiser)
     offloaded: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By component, the layers whose weights go to the host."""
@@ -94,6 +96,7 @@ class Loader:
         self.announce(f"loading {component}")
         self.stock_class(component)  # refuses a component that needs the checkpoint's own code
         weights = self.open_weights(component)
+        weights.is_leader = self.is_leader
         yield weights
         weights.finish()
         weights.warn_of_unused(self.warn)
@@ -145,7 +148,7 @@ class Loader:
             torch.device("cpu") if component in self.components_on_host else self.weights_device,
             dtype or self.dtype,
             self.warn,
-            optional=() if self.generates_text else ("lm_head.",),
+            optional=self.optional if self.generates_text else (*self.optional, "lm_head."),
             quantiser=self.quantiser,
             offloaded=self.offloaded.get(component, ()),
             dropped=self.dropped.get(component, ()),

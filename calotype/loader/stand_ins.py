@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.layers.linear import weight_slices
 from calotype.layers.packing import Format
-from calotype.layers.quant import PackedLinear
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.stored import Where
 from calotype.loader.weights import Weights
@@ -46,14 +44,6 @@ class BlankWeights(Weights):
 class HeaderWeights(Weights):
     """For the meta device. Names and shapes are checked as in a real load, and no value is read."""
 
-    def load_into(self, model: nn.Module) -> None:
-        for piece in weight_slices(model):
-            self._claim(piece.name, piece.shape)
-        for layer in model.modules():
-            if isinstance(layer, PackedLinear):
-                for part in layer.parts:
-                    self._claim(f"{part.name}.weight", part.shape)
-
     def _read(self, name: str, where: Where) -> Tensor:
         return torch.empty(self._shape_of(name), device=self.device)[where]
 
@@ -84,6 +74,9 @@ class RandomWeights(Weights):
 
     def stored_format(self, name: str) -> Format | None:
         return None
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> None:
+        pass
 
     def read(self, name: str, shape: tuple[int, ...], where: Where = ()) -> Tensor:
         return random_weight(name, shape, self.device)[where]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
+from calotype.layers.shards import Alone
 from calotype.loader.assembly import Assembly, is_of_transformers, role_of
 from calotype.loader.component_files import ComponentFiles, Warn
 from calotype.loader.names import OwnNames, list_names
@@ -21,16 +22,6 @@ from calotype.loader.weights import Weights
 _CPU = torch.device("cpu")
 
 W = TypeVar("W", bound=Weights)
-
-
-class _Alone:
-    """A stock model is never divided among ranks."""
-
-    rank = 0
-    size = 1
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        return tensor
 
 
 @dataclass(frozen=True)
@@ -106,7 +97,7 @@ class StockLoader:
         return self._is_usual_folder() and bool(self.checkpoint.config(self.component).get("quantization_config"))
 
     def _weights(self, kind: type[W]) -> W:
-        return kind(self.checkpoint, self.component, self.device, self.dtype, _Alone(), self.quantiser)
+        return kind(self.checkpoint, self.component, self.device, self.dtype, Alone(), self.quantiser)
 
     def _from_folder(self, files: ComponentFiles | None, device: torch.device) -> Any:
         folder = self.checkpoint.locate(self.component)

@@ -31,6 +31,7 @@ class Weights:
     """
 
     files: ComponentFiles
+    is_leader = True
 
     def __init__(
         self,
@@ -63,14 +64,17 @@ class Weights:
         self._unread = set(self.files.shapes)
 
     @contextlib.contextmanager
-    def unsharded(self) -> Iterator[None]:
-        """For layers that the leader runs alone. The other ranks hold them too, so that all read a LoRA alike."""
-        group = self.group
+    def for_leader(self) -> Iterator[None]:
+        """For layers that the leader runs alone. It holds them whole, and on other ranks they have no values."""
+        usual = (self.group, self.device, self._offloaded)
         self.group = Alone()
+        if not self.is_leader:
+            self.device = torch.device("meta")
+            self._offloaded = ()
         try:
             yield
         finally:
-            self.group = group
+            self.group, self.device, self._offloaded = usual
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A whole tensor that keeps no name. Prefer `weight`."""
@@ -152,6 +156,9 @@ class Weights:
 
     def load_into(self, model: nn.Module) -> None:
         """Set every weight of `model`, which may be one layer or a whole transformer, to this checkpoint's."""
+        if self.device.type == "meta":
+            self._claim_all(model)
+            return
         for name, shape, where, held, offset in weight_slices(model):
             held.copy_(self.read(name, shape, where).reshape(held.shape))
             if offset:
@@ -192,6 +199,15 @@ class Weights:
             return quantise(self.read_rows(part, rows), form)
         self._claim(name, part.shape)
         return joined([self.files.read_packed(name, where) for where in part.wheres(rows)], dim=1)
+
+    def _claim_all(self, model: nn.Module) -> None:
+        """Check names and shapes as a load would, and read no value."""
+        for piece in weight_slices(model):
+            self._claim(piece.name, piece.shape)
+        for layer in model.modules():
+            if isinstance(layer, PackedLinear):
+                for part in layer.parts:
+                    self._claim(f"{part.name}.weight", part.shape)
 
     def _claim(self, name: str, shape: tuple[int, ...]) -> None:
         if (stored := self._shape_of(name)) != shape:

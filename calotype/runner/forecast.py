@@ -138,7 +138,7 @@ def workload_of(request: DiffusionRequest, config: DiffusionConfig) -> Workload:
 
 
 def movable_in(family: NativeFamily) -> Movable:
-    encoders = [model for name, model in family.named_children() if is_encoder(name) or name == "image_encoder"]
+    encoders = [model for name, model in family.named_children() if "_encoder" in name]
     encoders += [family[expert].precomputing for expert in family.transformers]
     return Movable.of(encoders, [family[expert].blocks for expert in family.transformers])
 

@@ -139,16 +139,16 @@ def test_a_leftover_of_published_files_is_named_and_any_other_spare_tensor_refus
         load("stray.weight")
 
 
-BILLIONS = {"flux1-dev": 11.9, "flux2-dev": 32.2, "flux3": 5.6, "z-image": 6.2, "qwen-image": 20.4, "krea2": 12.8}
+BILLIONS = {"flux1-dev": 11.9, "flux2-dev": 32.2, "z-image": 6.2, "qwen-image": 20.4, "krea2": 12.8}
 
 
-@pytest.mark.parametrize("name", each_family(*BILLIONS, "wan-flf2v-14b", among=MODELS))
+@pytest.mark.parametrize("name", each_family(*BILLIONS, "flux3", "wan-flf2v-14b", among=MODELS))
 def test_at_published_dimensions_a_family_reads_exactly_the_stock_models_tensors(name, tmp_path):
     folder = Checkpoint(write_published(name, tmp_path / name))
     with accelerate.init_empty_weights():
         stock = stock_class(folder).from_config(folder.config("transformer"))
     config = DiffusionConfig(str(folder.path))
-    loader = BlankLoader(folder, config, torch.device("meta"), torch.bfloat16, Alone(), False, print)
+    loader = BlankLoader(folder, config, torch.device("meta"), torch.bfloat16, Alone(), True, print)
     family = import_class(planner_class(folder.pipeline).family, NativeFamily)(loader)
     shapes = {piece.name: piece.shape for piece in weight_slices(family["transformer"])}
     assert shapes == {name: tuple(tensor.shape) for name, tensor in stock.state_dict().items()}

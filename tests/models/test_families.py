@@ -1,6 +1,7 @@
 """Every native family against diffusers. The families, their tasks and their calls are in `support.families`."""
 
 import inspect
+import re
 
 import diffusers
 import numpy as np
@@ -23,6 +24,7 @@ from tests.support.families import (
     references,
 )
 from tests.support.files import in_makers_layout, saved, weights_of
+from tests.support.loras import make_lora
 from tests.support.random_loras import assert_random_loras_match
 
 full = pytest.mark.full
@@ -185,3 +187,41 @@ def test_bfloat16_gives_the_picture_of_diffusers_in_bfloat16(family):
                 np.abs(media(client.generate(**call | {"seed": n})) - reference).mean() for n in (0, 1)
             )
             assert error < other_seed / 3
+
+
+@full
+@pytest.mark.parametrize("family", ["z-image", "qwen-image", "flux3", "krea2"])
+def test_only_the_leader_holds_what_is_computed_once_and_loras_still_reach_it(family, tmp_path):
+    call = first_call(family)
+    merged = make_lora(checkpoint(family), tmp_path / "merged.safetensors")
+    with start(checkpoint(family), tensor_parallel_size=2) as client:
+        assert_random_loras_match(client, family, tmp_path, files=1, **call)
+        with_lora = media(client.generate(**call, lora=merged))
+        leader, other = client.collective_rpc("precomputing_bytes")
+        assert leader > other == 0
+    with start(checkpoint(family), tensor_parallel_size=2, merged_lora=merged) as client:
+        assert_close(media(client.generate(**call)), with_lora)
+
+
+@full
+def test_flux3_keeps_tiled_and_whole_references_apart():
+    call = first_call("flux3", image=picture(1, 160, 128), output_type="latent")
+    with start(checkpoint("flux3")) as client:
+        tiled = media(client.generate(**call, vae_tiling=True))
+        assert np.abs(tiled - expected("flux3", call)).max() > 0.01
+        assert_close(media(client.generate(**call)), expected("flux3", call))
+
+
+@full
+def test_flux2_from_an_encoder_cut_to_thirty_layers_and_a_large_cut_out(tmp_path):
+    tensors = {}
+    for name, tensor in weights_of(checkpoint("flux2"), "text_encoder").items():
+        if re.search(r"language_model.*(embed_tokens|layers\.[12]?\d\.)", name):
+            tensors["model." + re.sub(r".*language_model\.(model\.)?", "", name)] = tensor
+    cut_out = picture(1, 1100, 1000, "RGBA")
+    cut_out.putalpha(0)
+    call = first_call("flux2", image=cut_out, num_inference_steps=1)
+    with start(checkpoint("flux2"), components={"text_encoder": saved(tensors, tmp_path / "a.safetensors")}) as client:
+        assert_close(media(client.generate(**call)), expected("flux2", call | {"image": cut_out.convert("RGB")}))
+        with pytest.raises(calotype.InvalidRequestError, match="only 30 layers are read"):
+            client.generate(**call, caption_upsample_temperature=0.5)

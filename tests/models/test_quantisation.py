@@ -23,6 +23,7 @@ from training.evaluate import drawing_with, score_pictures
 full = pytest.mark.full
 KLEIN = "flux2-klein"
 OTHERS = ("wan-i2v", "z-image", "qwen-image", "flux2", "flux3", "flux3-distilled", "krea2")
+DEEP = ("z-image", "krea2")  # so many roundings follow one another that a change in the last bit alters them all
 
 
 def call_of(family, **changes):
@@ -68,7 +69,7 @@ def test_int8_is_the_plain_reference_also_with_loras(family, options, tmp_path):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in (QWEN, KLEIN, "flux1", "wan", *OTHERS)),
+        *((family, {}) for family in (QWEN, KLEIN, "flux1", "wan", *OTHERS) if family not in DEEP),
         (KLEIN, {"attention_backend": "triton"}),
         ("flux1", {"sequence_parallel_size": 2}),
         ("flux1", {"family": "diffusers"}),
@@ -100,6 +101,17 @@ def test_under_tensor_parallelism_rounding_costs_no_more(method):
     alone = psnr(oracle(quantised_stock(model, method, activations=method == "fp8"), **call), exact)
     with calotype.Client(model, quantization=method, tensor_parallel_size=2) as client:
         assert alone - 3 < psnr(client.generate(**call).images, exact) < alone + 6
+
+
+@full
+@pytest.mark.parametrize("family", DEEP)
+def test_fp8_costs_a_deep_model_what_it_costs_the_plain_reference(family):
+    model = checkpoint(family)
+    call = call_of(family)
+    exact = oracle(model, **call)
+    by_hand = psnr(oracle(quantised_stock(model, "fp8", activations=True), **call), exact)
+    with calotype.Client(model, quantization="fp8") as client:
+        assert by_hand - 3 < psnr(client.generate(**call).images, exact) < by_hand + 3
 
 
 @full

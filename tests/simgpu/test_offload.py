@@ -176,6 +176,13 @@ def test_every_family_in_every_mode(family, offload, tmp_path_factory):
 
 
 @full
+def test_flux2_rewrites_no_prompt_while_its_encoder_is_offloaded(tmp_path_factory):
+    client = start(small_model("flux2", tmp_path_factory), offload="encoders", **PLAIN)
+    with client, pytest.raises(calotype.InvalidRequestError, match="needs the encoder on the GPU"):
+        client.generate("a fox", caption_upsample_temperature=0.5)
+
+
+@full
 @pytest.mark.parametrize("size", ["tensor", "sequence", "cfg", "data"])
 def test_under_every_layout(size, model):
     with start(model, offload="blocks", **PLAIN, **{f"{size}_parallel_size": 2}) as client:

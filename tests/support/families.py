@@ -143,7 +143,7 @@ EXPERTS = WAN | {"guidance_scale_2": {"guidance_scale_2": 2.0}}
 _KREA_GIVEN = {"prompt": None} | _masked("", 3, 32) | _masked("negative_", 3, 32)
 KREA = dict.fromkeys(_KREA_GIVEN.keys() - {"prompt"}, _KREA_GIVEN) | {"latents": {"latents": noise(1, 12, 64)}}
 Z_IMAGE = CHAT | {"height": 96, "width": 112}  # 42 tokens, and 22 of padding
-Z_REPAINT = CHAT | OWN_SIZE | {"image": picture(1, 85, 50), "num_inference_steps": 5}
+Z_REPAINT = CHAT | {"height": 48, "width": 80, "image": picture(1, 85, 50), "num_inference_steps": 5}
 
 FAMILIES = {
     "qwen-image-2.1": Family(
@@ -229,7 +229,10 @@ FAMILIES = {
             "cfg_normalization": {"cfg_normalization": True, "num_images_per_prompt": 2},
             "cfg_truncation": {"cfg_truncation": 0.25, "num_inference_steps": 4},
         },
-        others=(Z_IMAGE | {"height": 64, "width": 128, "cfg_normalization": 1.2, "cfg_truncation": 0.2},),
+        others=(
+            Z_IMAGE | {"height": 64, "width": 128, "cfg_normalization": 1.2, "cfg_truncation": 0.2},
+            Z_REPAINT | OWN_SIZE,
+        ),
     ),
     "krea2": Family({"Krea2Pipeline": QWEN}, {"guidance_scale": 0}, KREA, (QWEN | {"prompt": "too long " * 40},)),
     "krea2-turbo": Family({"Krea2Pipeline": QWEN | {"guidance_scale": 0}}, {"guidance_scale": 0.5}),

@@ -153,6 +153,10 @@ class SteeredRunner(DiffusionModelRunner):
         return len(self._constant_calls)
 
     @collective
+    def precomputing_bytes(self):
+        return sum(tensor.nbytes for tensor in self.native["transformer"].precomputing.state_dict().values())
+
+    @collective
     def has_pool(self):
         return self.kv_backend.pool is not None
 

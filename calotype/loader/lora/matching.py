@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from calotype.config import is_encoder
 from calotype.layers.changes import Change
 from calotype.layers.places import Place, places_of
+from calotype.layers.transformer import Transformer
 from calotype.loader.lora.converter import Converter, trace
 from calotype.loader.lora.keys import DENOISER, FileLayer
 from calotype.loader.lora.parts import count_rows
@@ -22,9 +23,15 @@ class Adaptable:
         self.table = table
         self.places: dict[str, list[Place]] = {}
         """By the name of the layer, or that of the tensor if it is not a layer's weight."""
-        for place in places_of(model, device):
+        elsewhere = nn.ModuleList(model.on_leader if isinstance(model, Transformer) else [])
+        self._elsewhere = set(elsewhere.modules())
+        for place in (*places_of(model, device), *places_of(elsewhere, device)):
             self.places.setdefault(place.name.removesuffix(".weight"), []).append(place)
         self.names = OwnNames(self.places)
+
+    def holds(self, place: Place) -> bool:
+        """Otherwise only the leader does."""
+        return place.module not in self._elsewhere
 
     def sections(self, layer: str) -> Sections:
         """What a file's layer is in diffusers' names, which this model may still lack."""

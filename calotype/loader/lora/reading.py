@@ -63,7 +63,8 @@ def read_lora(file: LoRAFile, models: Mapping[str, Adaptable], converter: Conver
                     continue
                 if change.terms:
                     adapted.add((component, name))
-                lora.changes.setdefault(component, []).extend(shares_of(change, name, models[component]))
+                shares = shares_of(change, name, models[component])
+                lora.changes.setdefault(component, []).extend(own for own in shares if models[component].holds(own[0]))
             left_out.difference_update(layer.keys.values())
         except MisfitError as misfit:
             if not matcher.is_of_a_sibling(layer):

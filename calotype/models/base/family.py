@@ -285,6 +285,8 @@ def remembered(cache: LRUCache[Hashable, Tensor], key: Hashable, compute: Callab
     if tensor is None:
         tensor = compute()
         if 0 < tensor.nbytes <= cache.maxsize:
+            if tensor.untyped_storage().nbytes() > tensor.nbytes:  # the cache would hold more than it counts
+                tensor = tensor.clone()
             cache[key] = tensor
     return tensor
 

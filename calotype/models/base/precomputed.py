@@ -20,15 +20,17 @@ if TYPE_CHECKING:
 SCHEDULE = "schedule's vectors"
 
 
-def refine_streams(family: SegmentFamily, branches: Sequence[Branch], encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+def refine_streams(
+    family: SegmentFamily, state: DiffusionRequestState, encoded: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """What takes the place of the encodings of the transformer's `refined_streams`."""
     refined: dict[str, Tensor] = {}
     for stream in family.first_expert.refined_streams:
-        for number, branch in enumerate(branches):
+        for number, branch in enumerate(state.plan.branches):
             segments = [own for own in branch.segments if own.stream == stream and isinstance(own, Text | Picture)]
             names = [_name_of(segment, number) for segment in segments]
             if names and names[0] not in refined:  # the branches have the same pictures
-                result = _refine(family, branch, segments, [encoded[name] for name in names])
+                result = _refine(family, state, branch, segments, [encoded[name] for name in names])
                 refined |= zip(names, result.split([segment.length for segment in segments]), strict=True)
     return refined
 
@@ -38,7 +40,11 @@ def _name_of(segment: Text | Picture, branch: int) -> str:
 
 
 def _refine(
-    family: SegmentFamily, branch: Branch, segments: Sequence[Text | Picture], features: Sequence[Tensor]
+    family: SegmentFamily,
+    state: DiffusionRequestState,
+    branch: Branch,
+    segments: Sequence[Text | Picture],
+    features: Sequence[Tensor],
 ) -> Tensor:
     transformer = family.first_expert
 
@@ -49,7 +55,8 @@ def _refine(
     contents = tuple(map(branch.content_of, segments))
     if not all(contents):
         return refine()
-    return family.cached((contents, tuple(segments), family.lora_cache.active), refine)
+    is_tiled = isinstance(segments[0], Picture) and family.tiles_encoding(state)
+    return family.cached((contents, tuple(segments), is_tiled, family.lora_cache.active), refine)
 
 
 def schedule_times(state: DiffusionRequestState, timesteps: Sequence[Tensor]) -> tuple[float, ...]:
@@ -64,6 +71,6 @@ def modulate_schedule(family: SegmentFamily, state: DiffusionRequestState, cache
     times = schedule_times(state, solver.timesteps)
 
     def modulate() -> Tensor:
-        return family.first_expert.modulate_schedule(torch.tensor(times, device=family.device))
+        return family.first_expert.modulate_schedule(torch.tensor(times, device=family.device)).cpu()
 
-    return remembered(cache, (times, family.lora_cache.active), modulate)
+    return remembered(cache, (times, family.lora_cache.active), modulate).to(family.device)

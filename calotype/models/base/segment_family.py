@@ -26,6 +26,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Source, Target, Text, argument_prefix
 
 _MOST_IN_ONE_VISIT = 10
+_SCHEDULES_PER_ENCODER_CACHE = 4  # one is as large as all the prompts together, so they are kept apart, on the host
 
 C = TypeVar("C")
 
@@ -50,8 +51,8 @@ class SegmentFamily(NativeFamily):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.solver = self.load_solver(loader)
-        # A cache of their own, because one of them is as large as all the prompts together.
-        self._schedules: LRUCache[Hashable, Tensor] = LRUCache(self._encodings.maxsize, self._encodings.getsizeof)
+        capacity = _SCHEDULES_PER_ENCODER_CACHE * self._encodings.maxsize
+        self._schedules: LRUCache[Hashable, Tensor] = LRUCache(capacity, lambda tensor: tensor.nbytes)
 
     def load_solver(self, loader: Loader) -> Any:
         return loader.solver()
@@ -67,6 +68,8 @@ class SegmentFamily(NativeFamily):
         config = loader.checkpoint.settings(config_class, name)
         with loader.weights(name) as weights:
             self.transformers[name] = build(weights, config)
+        if not loader.is_leader:
+            self[name].leave_precomputing_to_leader()
         return config
 
     # What a family supplies or refines.
@@ -156,7 +159,7 @@ class SegmentFamily(NativeFamily):
                     encode = functools.partial(self.encode_picture, state, segment, pictures)
                     encoded[segment.name] = self.cached_picture(state, segment, segment.label, encode)
         if self.first_expert.refined_streams:
-            encoded |= refine_streams(self, state.plan.branches, encoded)
+            encoded |= refine_streams(self, state, encoded)
         if state.latents is None:
             if self.first_expert.scheduled_width:
                 encoded[SCHEDULE] = modulate_schedule(self, state, self._schedules)
@@ -190,7 +193,8 @@ class SegmentFamily(NativeFamily):
         """As `cached`, for an encoding of this `kind` of a picture, which may have no key."""
         if not picture.key:
             return encode()
-        return self.cached((kind, picture.key, picture.size, picture.shape, self.tiles_encoding(state)), encode)
+        pixels = (picture.key, picture.mode, picture.size, picture.fit, picture.shape)
+        return self.cached((kind, pixels, self.tiles_encoding(state)), encode)
 
     def _embed(
         self, name: str, prompt: Prompt, seen: list[Picture], inputs: Mapping[str, Any], pictures: InputPictures

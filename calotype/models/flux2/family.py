@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from torch import Tensor
 from transformers import AutoProcessor
 
+from calotype.errors import InvalidRequestError
+from calotype.inputs.encoder_shape import EncoderShape
 from calotype.loader.components import Loader, explaining_failure
 from calotype.logs import get_logger
-from calotype.models.base.encoders import joined_states
+from calotype.models.base.encoders import joined_states, keep_layers
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
-from calotype.models.flux2.plan import Flux2Arguments
+from calotype.models.flux2.plan import TEXT_LAYERS, Flux2Arguments
 from calotype.models.flux2_klein.family import Klein
 from calotype.segments import Prompt, SegmentSpec, Text
 
@@ -33,10 +35,18 @@ class Flux2(Klein):
     unpack_latents = SegmentFamily.unpack_latents  # unlike klein's, this pipeline returns them packed
 
     def load_encoder(self, loader: Loader) -> None:
-        """All of it, because rewriting needs its last layers, its head and its eyes."""
+        """Rewriting needs all of it. Repackaged files have only the layers that encoding needs."""
         self.tokenizer = loader.tokenizer("tokenizer")
         self._processor_folder = loader.checkpoint.locate("tokenizer")
-        self.text_encoder = dataclasses.replace(loader, generates_text=True).model("text_encoder")
+        if not loader.checkpoint.single_file("text_encoder"):
+            self.text_encoder = dataclasses.replace(loader, generates_text=True).model("text_encoder")
+            return
+        depth = max(TEXT_LAYERS)
+        late = range(depth, EncoderShape.of(loader.checkpoint).num_hidden_layers)
+        unread = ("model.vision_tower.", "model.multi_modal_projector.", "model.language_model.norm.")
+        unread_layers = (f"model.language_model.layers.{index}." for index in late)
+        encoder = dataclasses.replace(loader, optional=(*unread, *unread_layers)).model("text_encoder")
+        self.text_encoder = keep_layers(encoder.model.language_model, depth)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         options = {"padding": "max_length", "truncation": True, "max_length": prompt.length, "return_tensors": "pt"}
@@ -46,14 +56,19 @@ class Flux2(Klein):
         if tokens["attention_mask"].all():
             logger.warning("a prompt fills all of max_sequence_length=%d tokens, and may be cut", prompt.length)
         inputs = {name: tokens[name].to(self.device) for name in ("input_ids", "attention_mask")}
-        return joined_states(self.text_encoder.model.language_model, prompt.layers, **inputs)
+        return joined_states(self.text_encoder.get_decoder(), prompt.layers, **inputs)
 
     def draw(
         self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures
     ) -> dict[str, Tensor]:
         drawn = super().draw(state, inputs, pictures)
         if temperature := state.arguments(Flux2Arguments).caption_upsample_temperature:
-            seen = [pictures.resized(replace(own, size=None, mode="RGB")) for own in state.first_branch.pictures]
+            if self.text_encoder.get_input_embeddings().weight.device != self.device:
+                raise InvalidRequestError(
+                    "caption_upsample_temperature needs the encoder on the GPU: offloaded, it would be copied for "
+                    "every token while all other requests wait"
+                )
+            seen = [pictures.resized(replace(own, size=None)) for own in state.first_branch.pictures]
             rewritten = [self._rewritten(state, seen, temperature, seed) for seed in state.sampling.seeds]
             drawn[_REWRITTEN] = torch.stack(rewritten)
         return drawn

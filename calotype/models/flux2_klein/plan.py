@@ -1,6 +1,7 @@
 """Plans FLUX.2 klein requests. The KV variant's prefix is its whole list of references; the plain one has none."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -78,23 +79,18 @@ def stride_of(checkpoint: Checkpoint) -> int:
     return 2 ** len(checkpoint.settings(VaeConfig, "vae").block_out_channels)
 
 
-class KleinKVPlanner(SegmentPlanner[Any]):
-    family = "calotype.models.flux2_klein.family.Klein"
-    arguments: type[Struct] = KleinKVArguments
+class ReferencePlanner(SegmentPlanner[Any]):
+    """The rows of every FLUX.2 model: text, target and references. With `stores_kv`, the last come first."""
+
     input_names = frozenset({"image", "latents", "prompt_embeds"})
     support_image_input = True
 
     def read_checkpoint(self) -> None:
         self._model = self.checkpoint.settings(KleinConfig, "transformer")
         self._encoder = EncoderShape.of(self.checkpoint)
-        self._is_distilled = self.checkpoint.settings(KleinIndex).is_distilled
-        self._read_tokenizer()
         self.side_multiple = stride_of(self.checkpoint)
         self.heads = self._model.num_attention_heads
         self.text_width = self._model.joint_attention_dim
-
-    def _read_tokenizer(self) -> None:
-        self._tokenizer = TextTokenizer(self.checkpoint, "tokenizer")
 
     def warmup_arguments(self) -> dict[str, Any]:
         return super().warmup_arguments() | {"max_sequence_length": 64}  # room for the chat template
@@ -127,6 +123,19 @@ class KleinKVPlanner(SegmentPlanner[Any]):
 
     def _is_guided(self, call: Call, arguments: Any) -> bool:
         return False
+
+    @abstractmethod
+    def _prompt(self, call: Call, arguments: Any, text: str) -> Prompt: ...
+
+
+class KleinKVPlanner(ReferencePlanner):
+    family = "calotype.models.flux2_klein.family.Klein"
+    arguments: type[Struct] = KleinKVArguments
+
+    def read_checkpoint(self) -> None:
+        super().read_checkpoint()
+        self._is_distilled = self.checkpoint.settings(KleinIndex).is_distilled
+        self._tokenizer = TextTokenizer(self.checkpoint, "tokenizer")
 
     def _prompt(self, call: Call, arguments: Any, text: str) -> Prompt:
         layers = self._encoder.check_layers(arguments.text_encoder_out_layers, self.text_width)

@@ -74,7 +74,7 @@ class Flux3Transformer(Transformer):
             self.joint_modulations.append(load.modulation(f"single_stream_modulations.{own_name}.linear", 3))
             early = (Flux3Block(load.within(stream), f"{blocks_name}.{index}") for index in range(config.num_layers))
             if stream in self.refined_streams:
-                with weights.unsharded():
+                with weights.for_leader():
                     self.precomputing[stream] = nn.ModuleList(early)
             else:
                 blocks += early

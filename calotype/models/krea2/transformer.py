@@ -114,7 +114,7 @@ class KreaTransformer(Transformer):
         self.time_in = nn.Sequential(Sinusoid(features, self.dtype), biased.embedder("time_embed", features, gelu()))
         self.modulation = biased.modulation("time_mod_proj", 6)
         self.embedders = nn.ModuleDict({"image": biased.input_layer("img_in", 4 * LATENT_CHANNELS)})
-        with weights.unsharded():
+        with weights.for_leader():
             self.precomputing["text"] = nn.Sequential(
                 TextFusion(weights, config),
                 load.rms_norm("txt_in.norm", config.text_hidden_dim),

@@ -77,12 +77,13 @@ class QwenImage1Planner(StockPlanner[Qwen1Arguments]):
 
     def describe(self, call: Call, arguments: Qwen1Arguments) -> list[Branch]:
         shape = _settle_size(arguments, (_USUAL_SIDE, _USUAL_SIDE))
-        return self._branches(call, arguments, plan_repaint(call, arguments, shape, strength=0.6))
+        return self._branches(call, arguments, shape, plan_repaint(call, arguments, shape, strength=0.6))
 
     def _branches(
         self,
         call: Call,
         arguments: Qwen1Arguments,
+        shape: tuple[int, ...],
         repaint: Repaint | None,
         references: Sequence[Picture | Source] = (),
         shown: tuple[Picture, ...] = (),
@@ -90,7 +91,6 @@ class QwenImage1Planner(StockPlanner[Qwen1Arguments]):
         ignore_masked_latents(call)
         if call.has("guidance_scale"):
             call.warn("guidance_scale has no effect on this model; true_cfg_scale sets its guidance")
-        shape = _settle_size(arguments, (0, 0))
         target = Target(origin=centred(0, shape), shape=shape, repaint=repaint)
         self.check_latents(call, target.length, 4 * LATENT_CHANNELS)
         pictures: list[Target | Picture | Source] = [target]
@@ -147,11 +147,11 @@ class EditPlanner(QwenImage1Planner):
         reference = _resized(pictures[0], 0, _USUAL_SIDE)
         assert reference.size is not None
         if not call.has("mask_image"):
-            _settle_size(arguments, reference.size)
-            return self._branches(call, arguments, None, [reference], (reference,))
+            shape = _settle_size(arguments, reference.size)
+            return self._branches(call, arguments, shape, None, [reference], (reference,))
         self.impose_size(call, arguments, reference.size, "inpainting keeps the shape of image")
         repaint = plan_repaint(call, arguments, reference.shape, strength=0.6, size=reference.size)
-        return self._branches(call, arguments, repaint, [Source(shape=reference.shape)], (reference,))
+        return self._branches(call, arguments, reference.shape, repaint, [Source(shape=reference.shape)], (reference,))
 
     def _tokenise(
         self, call: Call, arguments: Qwen1Arguments, name: str, text: str, shown: tuple[Picture, ...]
@@ -178,8 +178,8 @@ class EditPlusPlanner(EditPlanner):
         pictures = _pictures(call)
         references = [_resized(picture, index, _USUAL_SIDE) for index, picture in enumerate(pictures)]
         shown = tuple(_resized(picture, index, 384) for index, picture in enumerate(pictures))
-        _settle_size(arguments, size_at_area(pictures[-1], _USUAL_SIDE**2))
-        return self._branches(call, arguments, None, references, shown)
+        shape = _settle_size(arguments, size_at_area(pictures[-1], _USUAL_SIDE**2))
+        return self._branches(call, arguments, shape, None, references, shown)
 
 
 def _settle_size(arguments: Qwen1Arguments, default: tuple[int, int]) -> tuple[int, int, int]:

@@ -39,7 +39,8 @@ class QwenImage1Transformer(Transformer):
             streams = []
             for stream, prefix in _PREFIXES.items():
                 streams.append(load.stream(name, stream, load.gelu_mlp(f"{name}.{prefix}_mlp")))
-                modulations.append(load.block_modulation(f"{name}.{prefix}_mod.1", 6))
+                with weights.for_leader():
+                    modulations.append(load.block_modulation(f"{name}.{prefix}_mod.1", 6))
             blocks.append(DoubleStreamBlock(name, attention, load.eps, streams))
         self.set_blocks(blocks)
         self.precomputing["modulations"] = modulations

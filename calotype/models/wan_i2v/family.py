@@ -65,14 +65,14 @@ class WanFromPicture(Wan):
             pixels = [pictures.pixels(keyframe) for keyframe in target.keyframes]
             if self._replaces_first_frame:
                 return self.autoencoder.encode(pixels[0], self.tiles_encoding(state))
-            return self._encode_clip_of(pixels, state)
+            return self._encode_as_video(pixels, state)
 
         is_named = all(keyframe.key for keyframe in target.keyframes)
         encoded = self.cached((target, self.tiles_encoding(state)), encode) if is_named else encode()
         name = _FIRST_FRAME if self._replaces_first_frame else "condition"
         return drawn | {name: encoded.expand(len(state.generators), -1, -1)}
 
-    def _encode_clip_of(self, keyframes: list[Tensor], state: DiffusionRequestState) -> Tensor:
+    def _encode_as_video(self, keyframes: list[Tensor], state: DiffusionRequestState) -> Tensor:
         """A mask of the frames that are given, and the latents of a video that is grey in all others."""
         frames = state.sampling.num_frames or 1
         video = torch.zeros(1, 3, frames, *keyframes[0].shape[2:], device=self.device)

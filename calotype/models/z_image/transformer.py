@@ -82,7 +82,7 @@ class ZImageTransformer(Transformer):
         self.text_pad_token = weights.weight("cap_pad_token", 1, width)
 
         refiners = range(config.n_refiner_layers)
-        with weights.unsharded():
+        with weights.for_leader():
             self.precomputing["text"] = nn.ModuleList(_block(load, f"context_refiner.{index}") for index in refiners)
         blocks = [_block(load.within("image"), f"noise_refiner.{index}", time_width) for index in refiners]
         blocks += [_block(load, f"layers.{index}", time_width) for index in range(config.n_layers)]
