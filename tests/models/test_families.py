@@ -205,7 +205,7 @@ def test_only_the_leader_holds_what_is_computed_once_and_loras_still_reach_it(fa
 
 @full
 def test_flux3_keeps_tiled_and_whole_references_apart():
-    call = first_call("flux3", image=picture(1, 160, 128), output_type="latent")
+    call = first_call("flux3", image=picture(1, 1104, 64), output_type="latent")
     with start(checkpoint("flux3")) as client:
         tiled = media(client.generate(**call, vae_tiling=True))
         assert np.abs(tiled - expected("flux3", call)).max() > 0.01

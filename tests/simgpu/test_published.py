@@ -140,6 +140,7 @@ def test_qwen_image_1_gives_up_its_modulation_before_any_block(tmp_path):
 def count(name, *flags):
     command = [sys.executable, "-m", "benchmarks.simulated", name, *flags]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True)
+    print(done.stdout)
     return json.loads(done.stdout.splitlines()[-1])
 
 

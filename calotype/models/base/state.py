@@ -92,8 +92,6 @@ class DiffusionRequestState:
     loras: tuple[LoRAFile, ...] = ()
     encoded: dict[str, Tensor] = field(default_factory=dict)
     """What the family's `encode` returned."""
-    vectors_by_time: dict[float, Tensor] = field(default_factory=dict)
-    """For a transformer that computes its modulation for a whole schedule."""
     stored: dict[int | str, int] = field(default_factory=dict)
     """Tokens that are already in pages, by sequence id and by context id."""
 
@@ -110,6 +108,8 @@ class DiffusionRequestState:
     """The bytes that the K/V pool could have given up when the decode was found to fit."""
     warnings: list[str] = field(default_factory=list)
     """For the caller. Each stands once, however often the request is encoded."""
+    vectors_by_time: dict[float, Tensor] = field(default_factory=dict)
+    """For a transformer that computes its modulation for a whole schedule."""
 
     @property
     def total_steps(self) -> int:
