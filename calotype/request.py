@@ -11,6 +11,9 @@ from calotype.handle import TensorHandle
 from calotype.kv import DiffusionKVRequest
 from calotype.segments import Branch
 
+RESERVED_ID_PREFIX = "calotype-startup-"
+"""Of the engine's own requests."""
+
 Inputs = dict[str, TensorHandle | list[TensorHandle]]
 
 

@@ -37,6 +37,7 @@ from calotype.ipc.messages import (
 )
 from calotype.ipc.sockets import Mailbox
 from calotype.logs import get_logger
+from calotype.request import RESERVED_ID_PREFIX
 from calotype.scheduler import BaseScheduler, Capacity
 
 logger = get_logger(__name__)
@@ -45,7 +46,6 @@ startup_logger = get_logger("calotype.startup")
 T = TypeVar("T")
 
 _LOOK_AGAIN_SECONDS = 0.1  # for what rings no bell
-RESERVED_ID_PREFIX = "calotype-startup-"
 """How the ids of the engine's own requests begin."""
 
 

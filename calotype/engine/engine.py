@@ -20,7 +20,7 @@ from typing import Any, Self
 from calotype.config import DiffusionConfig
 from calotype.engine import startup
 from calotype.engine.budget import Budget
-from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
+from calotype.engine.core import EngineCore, startup_logger
 from calotype.engine.intake import Intake
 from calotype.engine.output_processor import RequestTracker
 from calotype.engine.rpc import RpcFuture
@@ -34,7 +34,7 @@ from calotype.logs import get_logger
 from calotype.models.registry import choose_planner
 from calotype.outputs import DiffusionOutput, RequestOutput
 from calotype.plugins import import_class
-from calotype.request import DiffusionRequest
+from calotype.request import RESERVED_ID_PREFIX, DiffusionRequest
 from calotype.scheduler import BaseScheduler, RequestScheduler, StepScheduler
 
 logger = get_logger("calotype.engine")

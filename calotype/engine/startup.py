@@ -6,7 +6,7 @@ from typing import Any
 
 from calotype.config import DiffusionConfig
 from calotype.engine.capabilities import get_dummy_run_num_frames
-from calotype.engine.core import RESERVED_ID_PREFIX, EngineCore, startup_logger
+from calotype.engine.core import EngineCore, startup_logger
 from calotype.engine.intake import plan_request
 from calotype.engine.output_processor import RequestTracker
 from calotype.errors import EngineDeadError, InvalidRequestError
@@ -148,7 +148,7 @@ def warm_up(core: EngineCore, config: DiffusionConfig, planner: Planner) -> None
 
 def _own_request(planner: Planner, name: str, arguments: dict[str, Any], side: int) -> DiffusionRequest:
     """No limit applies to it."""
-    request = own_request(planner, RESERVED_ID_PREFIX + name, arguments, side, export)
+    request = own_request(planner, name, arguments, side, export)
     return plan_request(planner.without_limits(), request)
 
 

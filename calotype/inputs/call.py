@@ -12,7 +12,7 @@ from calotype.errors import InvalidRequestError
 from calotype.handle import TensorHandle
 from calotype.inputs.hashing import digest
 from calotype.logs import get_logger
-from calotype.request import DiffusionRequest, LoRAFile
+from calotype.request import RESERVED_ID_PREFIX, DiffusionRequest, LoRAFile
 
 logger = get_logger(__name__)
 
@@ -125,8 +125,9 @@ class Call:
             raise InvalidRequestError(f"num_frames is {frames} and max_frames is {self.config.max_frames}")
 
     def warn(self, message: str) -> None:
-        """Tell the log, and the caller through `Result.warnings`."""
-        logger.warning("request %s: %s", self.request.request_id, message)
+        """Tell the log, and the caller through `Result.warnings`. The engine's own requests concern nobody."""
+        if not self.request.request_id.startswith(RESERVED_ID_PREFIX):
+            logger.warning("request %s: %s", self.request.request_id, message)
         self.warnings.append(message)
 
     def _picture(self, name: str, handle: TensorHandle) -> InputPicture:

@@ -10,7 +10,7 @@ from calotype.config import DiffusionConfig
 from calotype.handle import TensorHandle
 from calotype.inputs.planner import Planner
 from calotype.kv import pages_for
-from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
+from calotype.request import RESERVED_ID_PREFIX, DiffusionRequest, DiffusionSamplingParams, Inputs
 
 USUAL_SIDE = 1024
 """Of the pictures in the heaviest usual request."""
@@ -18,7 +18,7 @@ _CACHED_PREFIXES = 8
 
 
 def own_request(
-    planner: Planner, request_id: str, arguments: dict[str, Any], side: int, export: Callable[[Any], TensorHandle]
+    planner: Planner, name: str, arguments: dict[str, Any], side: int, export: Callable[[Any], TensorHandle]
 ) -> DiffusionRequest:
     """A request of two steps, with every kind of input that the model takes. It is still to be planned."""
     capabilities = planner.capabilities(planner.checkpoint.pipeline)
@@ -28,14 +28,14 @@ def own_request(
     pictures = set(planner.required_pictures)
     if planner.checkpoint.left_out:
         prompt = None
-        inputs |= {name: export(np.zeros(shape, np.float32)) for name, shape in planner.embedding_shapes().items()}
+        inputs |= {key: export(np.zeros(shape, np.float32)) for key, shape in planner.embedding_shapes().items()}
     elif capabilities.support_image_input and "image" in names:
         pictures.add("image")
     for picture in pictures:
         inputs[picture] = export(Image.new(capabilities.color_format, (side, side), "white"))
     if capabilities.support_audio_input and "audio" in names:
         inputs["audio"] = export(np.zeros(2 * 16_000, np.float32))
-    return DiffusionRequest(request_id, prompt, own_sampling(planner, arguments), inputs)
+    return DiffusionRequest(RESERVED_ID_PREFIX + name, prompt, own_sampling(planner, arguments), inputs)
 
 
 def own_sampling(planner: Planner, arguments: dict[str, Any]) -> DiffusionSamplingParams:

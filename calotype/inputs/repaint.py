@@ -56,14 +56,19 @@ def plan_repaint(
         keeps_unmasked=mask is not None,
         has_latents=call.has("latents"),
     )
-    if mask is None or arguments.padding_mask_crop is None:
+    if mask is None:
+        return repaint
+    brightest = call.read(call.request.handles("mask_image")[0])[:, :, :3].max() if mask.key else 255
+    if arguments.padding_mask_crop is None:
+        if brightest < 128:
+            call.warn("the mask marks nothing: that takes white (255) in mask_image, or transparency over HTTP")
         return repaint
 
     if not image.key or not mask.key or call.values["output_type"] != "pil":
         raise InvalidRequestError("padding_mask_crop needs pictures rather than tensors, and output_type='pil'")
     if pastes and (mask.height, mask.width) not in ((image.height, image.width), size):
         raise InvalidRequestError("padding_mask_crop needs a mask_image of the size of image")
-    if not call.read(call.request.handles("mask_image")[0])[:, :, :3].any():
+    if not brightest:
         raise InvalidRequestError("mask_image is all black, so padding_mask_crop finds nothing to paint")
     uncached = Picture(shape=shape, size=size)  # its encoding depends on the mask too
     return replace(repaint, picture=uncached, crop_padding=arguments.padding_mask_crop, pastes=pastes)

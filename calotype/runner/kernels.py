@@ -16,7 +16,7 @@ from calotype.inputs.planner import Planner
 from calotype.ipc import tensors
 from calotype.layers.attention import AttentionLayer
 from calotype.loader.quantiser import Quantiser
-from calotype.request import DiffusionRequest
+from calotype.request import RESERVED_ID_PREFIX, DiffusionRequest
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start
 
@@ -70,7 +70,8 @@ def _usual_rows(planner: Planner) -> tuple[tuple[int, int], ...]:
     """The (stored, fresh) tokens of a request of the default size and, if references are stored, of an edit."""
     sampling = own_sampling(planner, planner.heavy_arguments())
     try:
-        planned = planner.without_limits().plan(DiffusionRequest("usual", "warm-up", sampling), tensors.read_array)
+        request = DiffusionRequest(f"{RESERVED_ID_PREFIX}usual", "warm-up", sampling)
+        planned = planner.without_limits().plan(request, tensors.read_array)
     except InvalidRequestError:  # the family needs more than a prompt
         return AttentionShape.rows
     sequence = planned.diffusion_kv_requests[0]

@@ -87,4 +87,5 @@ def _open_mask(file: BinaryIO, max_pixels: int) -> _Mask:
         mask = _Mask(file, "mask", max_pixels)
         if mask.format == "PNG" and mask.has_alpha:
             return mask
-    raise ApiError(400, f"mask must be a PNG with transparency, of at most {max_pixels} pixels", param="mask")
+    message = f"mask must be a PNG with transparency where to repaint, of at most {max_pixels} pixels"
+    raise ApiError(400, message, param="mask")

@@ -12,7 +12,8 @@ import calotype
 from tests.support import LARGE, PATIENCE, assert_matches, assert_serves, descriptor_limit, eventually, steering
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_cleaned_temporary_folder_stops_no_decode_join_or_restart(qwen, private_tmp, ranks):
     with steering.start(qwen, tensor_parallel_size=ranks) as client:
         for folder in private_tmp.folders():

@@ -138,6 +138,13 @@ class TestOnOneEngine:
         for message, changes in WARNINGS.get(family, {}).items():
             assert message in " ".join(client.generate(**first_call(family, **changes)).warnings)
 
+    def test_a_results_settings_give_it_again(self, client, family):
+        for call in (first_call(family), *FAMILIES[family].others[:1]):
+            first = client.generate(**call)
+            again = client.generate(**call | first.settings)
+            assert_close(media(again), media(first))
+            assert len(again.warnings) <= len(first.warnings)
+
     def test_other_forms_of_a_call(self, client, family):
         for call in FAMILIES[family].others:
             assert_same_result(client.generate(**call), family, call)
@@ -201,6 +208,14 @@ def test_only_the_leader_holds_what_is_computed_once_and_loras_still_reach_it(fa
         assert leader > other == 0
     with start(checkpoint(family), tensor_parallel_size=2, merged_lora=merged) as client:
         assert_close(media(client.generate(**call)), with_lora)
+
+
+@full
+@pytest.mark.parametrize("family", ["krea2-turbo", "wan-i2v", "flux2"])
+def test_the_engines_own_requests_warn_nobody(family, capfd):
+    with calotype.Client(checkpoint(family), device="cpu"):
+        log = capfd.readouterr().err
+    assert "warming up" in log and "WARNING" not in log
 
 
 @full

@@ -38,7 +38,7 @@ LAYOUTS = {
     "tensor 2 x sequence 2": {"tensor_parallel_size": 2, "sequence_parallel_size": 2},
     "data 2 x guidance 2": {"data_parallel_size": 2, "cfg_parallel_size": 2},
 }
-SAMPLED = ("tensor 2", "sequence 2", "guidance 2")
+SAMPLED = ("tensor 2", "guidance 2")  # the families' suite has a sequence layout
 
 
 @pytest.fixture(scope="module")

@@ -129,13 +129,8 @@ def test_sleep_frees_the_device(engine, model):
     assert_matches(engine, model, "a fox", **EDIT)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"attention_backend": "torch", "fused_chains": False},
-        pytest.param({"family": "diffusers"}, marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{"attention_backend": "torch", "fused_chains": False}, {"family": "diffusers"}])
 def test_a_worker_that_restarts_during_a_sleep_puts_no_weight_on_the_device(model, options):
     with start(model, **options) as client:
         client.sleep()

@@ -208,8 +208,8 @@ FAMILIES = {
             },
         },
     ),
-    "flux3": Family({"Flux3ModularPipeline": REFERENCES}, {"guidance_scale": 1}, FLUX3, (CHAT, *FLUX3_OTHERS)),
-    "flux3-distilled": Family({"Flux3DistilledModularPipeline": REFERENCES}, {}, FLUX3, (CHAT, *FLUX3_OTHERS)),
+    "flux3": Family({"Flux3ModularPipeline": REFERENCES}, {"guidance_scale": 1}, FLUX3, (*FLUX3_OTHERS, CHAT)),
+    "flux3-distilled": Family({"Flux3DistilledModularPipeline": REFERENCES}, {}, FLUX3, (*FLUX3_OTHERS, CHAT)),
     "z-image": Family(
         {
             "ZImagePipeline": Z_IMAGE,
@@ -221,6 +221,8 @@ FAMILIES = {
             "prompt_embeds": {"prompt_embeds": [noise(32, 32)], "prompt": None, "guidance_scale": 0},
             "negative_prompt_embeds": {"negative_prompt_embeds": [noise(9, 32)]},
             "latents": {"latents": noise(1, 16, 6, 10)},
+            "masked_image_latents": {"masked_image_latents": noise(1, 16, 6, 10)},
+            "image": {"image": as_tensor(picture(7, 80, 48))},
             "ZImagePipeline.latents": {"latents": noise(1, 16, 12, 14)},
             "ZImageImg2ImgPipeline.height": {"height": 48},  # these pipelines take no other than the picture's
             "ZImageImg2ImgPipeline.width": {"width": 80},

@@ -1,5 +1,6 @@
 """Plans FLUX.2 dev requests, whose rows are those of the plain klein."""
 
+import importlib.util
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -44,11 +45,16 @@ class Flux2Planner(ReferencePlanner, StockPlanner[Any]):
         super().read_checkpoint()
         vocabulary_file(self.checkpoint, "tokenizer")  # so that its absence is found before any weight is read
 
+    def warmup_arguments(self) -> dict[str, Any]:
+        return {"height": 64, "width": 64}  # the system message needs room
+
     def describe(self, call: Call, arguments: Flux2Arguments) -> list[Branch]:
         if call.has("guidance_scale") and not self._model.guidance_embeds:
             call.warn("guidance_scale has no effect: this checkpoint embeds no guidance")
         if arguments.caption_upsample_temperature and call.has("prompt_embeds"):
             raise InvalidRequestError("caption_upsample_temperature rewrites a prompt, so it needs one as text")
+        if arguments.caption_upsample_temperature and call.has("image") and not importlib.util.find_spec("torchvision"):
+            raise InvalidRequestError("caption_upsample_temperature with image needs torchvision; install that")
         are_early = all(0 <= layer <= max(TEXT_LAYERS) for layer in arguments.text_encoder_out_layers)
         if self.checkpoint.single_file("text_encoder") and (arguments.caption_upsample_temperature or not are_early):
             raise InvalidRequestError(

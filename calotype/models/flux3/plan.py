@@ -48,8 +48,8 @@ class DistilledArguments(Struct):
     num_inference_steps: int = 16
     sigmas: list[float] | None = None
     timesteps: list[float] | None = None
-    height: int | None = None
-    width: int | None = None
+    height: Annotated[int | None, checks.size(1)] = None
+    width: Annotated[int | None, checks.size(1)] = None
     max_sequence_length: Annotated[int, checks.integer(1, 8192)] = 8192
     text_encoder_out_layers: Annotated[Any, checks.list_of(checks.integer(0, max(TEXT_LAYERS)), 33)] = TEXT_LAYERS
     attention_kwargs: AttentionOptions = None
@@ -79,15 +79,8 @@ class DistilledPlanner(SegmentPlanner[Any]):
         if arguments.sigmas and arguments.timesteps:
             raise InvalidRequestError("give sigmas or timesteps, not both")
         references = _references(call.pictures("image"))
-        rows, columns = references[0].shape if references else (_USUAL_SIDE // STRIDE,) * 2
-        crop = None
-        if len(references) == 1 and not arguments.height and not arguments.width:
-            crop = _without_mirror(references[0])
-        arguments.height = arguments.height or rows * STRIDE
-        arguments.width = arguments.width or columns * STRIDE
-        shape = (arguments.height // STRIDE, arguments.width // STRIDE)
-        target = Target(origin=(0, 0, 0, 0), spacing=_SPACING, shape=shape, crop=crop)
-        self.check_latents(call, self._model.in_channels, *shape)
+        target = _target(arguments, references)
+        self.check_latents(call, self._model.in_channels, *target.shape)
 
         branches = []
         for branch, content in enumerate(self._texts(call, arguments)):
@@ -137,6 +130,19 @@ def _filled_up(picture: InputPicture) -> Picture:
         if math.prod(shape) * STRIDE**2 <= _MOST_AREA:
             return Picture(key=picture.key, size=(height, width), fit="mirror", shape=shape)
         scale *= 0.995
+
+
+def _target(arguments: DistilledArguments, references: list[Picture]) -> Target:
+    """Only a lone reference's own size need not be a multiple of the stride."""
+    rows, columns = references[0].shape if references else (_USUAL_SIDE // STRIDE,) * 2
+    target = Target(origin=(0, 0, 0, 0), spacing=_SPACING, shape=(rows, columns))
+    own_size = references[0].size if len(references) == 1 else None
+    if own_size and (arguments.height, arguments.width) in ((None, None), own_size):
+        arguments.height, arguments.width = own_size
+        return replace(target, crop=_without_mirror(references[0]))
+    arguments.height = checks.size(STRIDE)("height", arguments.height or rows * STRIDE)
+    arguments.width = checks.size(STRIDE)("width", arguments.width or columns * STRIDE)
+    return replace(target, shape=(arguments.height // STRIDE, arguments.width // STRIDE))
 
 
 def _without_mirror(reference: Picture) -> tuple[int, int, int, int]:

@@ -101,6 +101,8 @@ class QwenImage1Planner(StockPlanner[Qwen1Arguments]):
         texts = [call.request.prompt]
         if self.uses_true_cfg(call, arguments.true_cfg_scale, arguments.negative_prompt):
             texts.append(arguments.negative_prompt)
+        else:
+            arguments.true_cfg_scale = 1.0  # as it runs, so that the result's settings give no warning
         branches = []
         for branch, text in enumerate(texts):
             name = f"{argument_prefix(branch)}prompt"

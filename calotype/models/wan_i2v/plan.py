@@ -67,9 +67,12 @@ class TextOrImagePlanner(WanPlanner):
 
     def _keyframes(self, call: Call, shape: tuple[int, ...]) -> tuple[Picture, ...]:
         call.refuse(["image_embeds"], "cannot stand in for image, which the VAE needs too")
+        if len(call.request.handles("image")) > 1:
+            raise InvalidRequestError("image must be one picture, the first frame; a last frame is last_image")
         for name in self.required_pictures:
             if not call.has(name):
-                raise InvalidRequestError(f"this checkpoint makes a video from pictures, so it needs {name}")
+                frames = "a first and a last frame" if len(self.required_pictures) > 1 else "a first frame"
+                raise InvalidRequestError(f"this checkpoint makes a video from {frames}, so it needs {name}")
         if not self.required_pictures and not self._replaces_first_frame:
             call.refuse(KEYFRAMES, "needs an image-to-video checkpoint, and this one makes a video from text alone")
         call.refuse_without(*KEYFRAMES)

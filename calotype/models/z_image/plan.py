@@ -82,8 +82,13 @@ class ZImagePlanner(StockPlanner[ZImageArguments]):
         if self._is_turbo:
             self.warn_of_distilled_defaults(call, num_inference_steps=8, guidance_scale=0)
         height, width = _default_size(call)
-        arguments.height = arguments.height or checks.size(STRIDE)("the height of image", height)
-        arguments.width = arguments.width or checks.size(STRIDE)("the width of image", width)
+        arguments.height = arguments.height or height
+        arguments.width = arguments.width or width
+        if not 0 < arguments.height * arguments.width <= self.config.max_pixels:
+            raise InvalidRequestError(
+                f"the size of image would make the result {arguments.width}x{arguments.height}, and max_pixels is "
+                f"{self.config.max_pixels}; pass height and width"
+            )
         shape = (arguments.height // STRIDE, arguments.width // STRIDE)
         self.check_latents(call, LATENT_CHANNELS, 2 * shape[0], 2 * shape[1])
         repaint = plan_repaint(call, arguments, shape, strength=1.0 if call.has("mask_image") else 0.6)
