@@ -153,7 +153,10 @@ class TestOnOneEngine:
     def test_every_parameter_of_the_stock_pipelines(self, client, family):
         row = FAMILIES[family]
         for pipeline, usual in row.tasks.items() if row.examples else ():
-            for parameter in parameters_of(pipeline):
+            parameters = set(parameters_of(pipeline))
+            if pipeline == "QwenImageEditInpaintPipeline":  # always of a megapixel, so only what it adds is tried
+                parameters -= set(parameters_of("QwenImageEditPipeline"))
+            for parameter in sorted(parameters):
                 changes = example(family, pipeline, parameter)
                 if changes is None:
                     with pytest.raises(calotype.InvalidRequestError, match=parameter):
@@ -212,10 +215,11 @@ def test_only_the_leader_holds_what_is_computed_once_and_loras_still_reach_it(fa
 
 @full
 @pytest.mark.parametrize("family", ["krea2-turbo", "wan-i2v", "flux2"])
-def test_the_engines_own_requests_warn_nobody(family, capfd):
-    with calotype.Client(checkpoint(family), device="cpu"):
-        log = capfd.readouterr().err
-    assert "warming up" in log and "WARNING" not in log
+def test_only_a_callers_requests_are_warned_of_in_the_log(family, caplog):
+    with calotype.Client(checkpoint(family), device="cpu") as client:
+        client.generate(**first_call(family, attention_kwargs={"spare": 1}))
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert "'spare' in attention_kwargs has no effect" in warning
 
 
 @full
@@ -239,4 +243,4 @@ def test_flux2_from_an_encoder_cut_to_thirty_layers_and_a_large_cut_out(tmp_path
     with start(checkpoint("flux2"), components={"text_encoder": saved(tensors, tmp_path / "a.safetensors")}) as client:
         assert_close(media(client.generate(**call)), expected("flux2", call | {"image": cut_out.convert("RGB")}))
         with pytest.raises(calotype.InvalidRequestError, match="only 30 layers are read"):
-            client.generate(**call, caption_upsample_temperature=0.5)
+            client.generate("a fox", caption_upsample_temperature=0.5)
