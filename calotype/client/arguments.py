@@ -86,6 +86,8 @@ def _check_name(name: str, info: ModelInfo) -> None:
     if name not in info.arguments:
         if name in _LORA_SCALE_CARRIERS:
             raise InvalidRequestError(f"{name} is not supported: to scale an adapter, pass lora=(path, scale)")
+        if name == "mask_image":  # the nearest name would make a reference of it
+            raise InvalidRequestError("unknown argument 'mask_image'; this model does not inpaint")
         raise unknown_name("argument", name, info.arguments)
 
 

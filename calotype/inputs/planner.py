@@ -216,8 +216,6 @@ class Planner(Capabilities, ABC):
         for name in request.inputs.keys() - self.input_names:
             if name in self.all_parameters():
                 raise InvalidRequestError(f"{name} cannot be a picture or tensor")
-            if name == "mask_image":  # the nearest name would make a reference of it
-                raise InvalidRequestError("unknown argument 'mask_image'; this model does not inpaint")
             raise unknown_name("argument", name, self.argument_names())
         for name in given.keys() & self.input_names:
             raise checks.refuse(name, given[name], "a picture or tensor")

@@ -215,10 +215,10 @@ def test_only_the_leader_holds_what_is_computed_once_and_loras_still_reach_it(fa
 
 @full
 @pytest.mark.parametrize("family", ["krea2-turbo", "wan-i2v", "flux2"])
-def test_only_a_callers_requests_are_warned_of_in_the_log(family, caplog):
+def test_only_a_callers_requests_are_warned_of_in_the_log(family, capfd):
     with calotype.Client(checkpoint(family), device="cpu") as client:
         client.generate(**first_call(family, attention_kwargs={"spare": 1}))
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    (warning,) = [line for line in capfd.readouterr().err.splitlines() if "WARNING" in line]
     assert "'spare' in attention_kwargs has no effect" in warning
 
 
