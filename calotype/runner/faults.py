@@ -46,7 +46,10 @@ class Fault(NamedTuple):
         message = self.message
         if self.out_of_memory:
             advice = _ADVICE[self.stage]
-            if self.stage in _STAGES_THAT_DECODE and not sampling.vae_tiling:
+            encodes_video = self.stage == "encode" and (sampling.num_frames or 1) > 1
+            if encodes_video:
+                advice = _ADVICE["decode"]
+            if (encodes_video or self.stage in _STAGES_THAT_DECODE) and not sampling.vae_tiling:
                 advice = f"pass vae_tiling=True, or {advice}"
             message = sentences(
                 f"{describe_outputs(sampling)} do not fit even alone: {message}; {advice}", about_weights

@@ -70,7 +70,7 @@ def test_blocks_give_way_if_there_is_less_room_than_was_planned(output_type, roo
 
 @full
 @pytest.mark.parametrize(
-    ("name", "memory_bound_gb_in_bf16"), [("qwen-image-2.1", 24.9), ("klein-9b", 32.8), ("wan-1.3b", 224.1)]
+    ("name", "memory_bound_gb_in_bf16"), [("qwen-image-2.1", 24.9), ("klein-9b", 31.7), ("wan-1.3b", 224.1)]
 )
 def test_fp8_does_nearly_all_products_and_moves_no_more_bytes(name, memory_bound_gb_in_bf16, tmp_path):
     with simulated_engine(write_published(name, tmp_path / name), 24, quantization="fp8") as client:

@@ -72,9 +72,9 @@ def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_
 @pytest.mark.parametrize(
     ("name", "arguments", "ceilings", "pool_gib"),
     [
-        pytest.param("flux1-dev", square(1024), Ceilings(1002, 45, 32), 0.1, marks=full),
-        pytest.param("klein-4b", square(2048), Ceilings(365, 71, 20), 0.1, marks=full),
-        pytest.param("klein-9b", square(2048), Ceilings(483, 121, 35), 0.1, marks=full),
+        pytest.param("flux1-dev", square(1024), Ceilings(983, 43, 32), 0.1, marks=full),
+        pytest.param("klein-4b", square(2048), Ceilings(360, 69, 20), 0.1, marks=full),
+        pytest.param("klein-9b", square(2048), Ceilings(475, 117, 35), 0.1, marks=full),
         pytest.param("wan-1.3b", {}, Ceilings(667, 225, 23), 1.5, marks=full),
         pytest.param(
             "wan-5b", {"height": 704, "width": 1280, "num_frames": 121}, Ceilings(667, 350, 45), 3, marks=full
@@ -114,7 +114,7 @@ def test_the_command_counts_diffusers_too_from_a_folder_without_a_vocabulary(tmp
     command = [sys.executable, "-m", "benchmarks.simulated", folder, "--peer", "--request", json.dumps(square(512))]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True)
     counts = json.loads(done.stdout.splitlines()[-1])
-    assert_within(counts, Ceilings(365, 6.4, 14))
+    assert_within(counts, Ceilings(360, 6.2, 14))
     assert counts["gemm_tflop_per_step"] == pytest.approx(counts["peer"]["gemm_tflop_per_step"], rel=0.03)
     assert counts["memory_bound_gb_per_step"] < counts["peer"]["memory_bound_gb_per_step"] / 3
 
@@ -137,6 +137,15 @@ def test_qwen_image_1_gives_up_its_modulation_before_any_block(tmp_path):
     assert counts["host_gib"] > 25  # the encoder has 13 of them
 
 
+@full
+def test_a_video_whose_pictures_cannot_be_encoded_is_refused_with_advice_that_works(tmp_path):
+    with simulated_engine(write_published("wan-i2v-14b", tmp_path / "wan"), gpu_gb=8) as client:
+        call = {"image": picture(0), "num_frames": 17, "num_inference_steps": 1}
+        assert "encode ran out of memory" in (error := count_request(client, **call)["error"])
+        assert "pass vae_tiling=True, or use a smaller size" in error
+        assert count_request(client, **call, vae_tiling=True)["ok"]
+
+
 def count(name, *flags):
     command = [sys.executable, "-m", "benchmarks.simulated", name, *flags]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True)
@@ -145,6 +154,7 @@ def count(name, *flags):
 
 
 GUIDED = ("--request", '{"negative_prompt": " "}')
+PAST_THE_SWITCH = ("--request", '{"num_inference_steps": 7}')  # of experts, whose copy is no steady work
 PICTURE = ("--references", "1")
 
 
@@ -156,11 +166,11 @@ PICTURE = ("--references", "1")
         ("qwen-image-edit-2511", GUIDED + PICTURE, Ceilings(1833, 182, 57)),
         ("z-image", (), Ceilings(587, 51, 21)),
         ("krea2", (), Ceilings(569, 82, 35)),
-        ("flux2-dev", (), Ceilings(738, 83, 65)),
+        ("flux2-dev", (), Ceilings(730, 83, 65)),
         ("flux3", (), Ceilings(473, 19, 19)),
         ("flux3-base", (), Ceilings(412, 37, 19)),
         ("wan-i2v-14b", PICTURE, Ceilings(959, 901, 61)),
-        ("wan-i2v-a14b", PICTURE, Ceilings(1163, 821, 48)),
+        ("wan-i2v-a14b", PICTURE + PAST_THE_SWITCH, Ceilings(879, 821, 48)),
         ("wan-5b", PICTURE, Ceilings(669, 105, 34)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -37,9 +37,9 @@ class SandwichLayers(StreamLayers):
             scale = mlp_scale = torch.zeros_like(mlp_norms[0])[None]
             gate = mlp_gate = scale + 1
         else:
-            by_sublayer = self.modulation(condition.time).unflatten(1, (2, 2, -1))
-            scale, mlp_scale = by_sublayer[:, :, 0].unbind(1)
-            gate, mlp_gate = by_sublayer[:, :, 1].tanh().unbind(1)
+            whole = self.modulation(condition.time)
+            scale, _, mlp_scale, _ = whole.chunk(4, dim=1)
+            _, gate, _, mlp_gate = whole.tanh().chunk(4, dim=1)
         return [Modulation(None, scale, gate, *attention_norms), Modulation(None, mlp_scale, mlp_gate, *mlp_norms)]
 
 
