@@ -234,7 +234,7 @@ class Weights:
 
     def warn_of_unused(self, warn: Warn) -> None:
         self.files.warn_of_unused(warn)
-        if leftovers := set(map(self.files.stored_name, self._unread)):
+        if leftovers := {self.files.stored_name(name) for name in self._unread if self.files.table.is_leftover(name)}:
             warn(f"the model has no use for {list_names(leftovers)} in {self.files.where}")
 
     def _column_part(self, name: str, widths: Widths, inputs: int) -> LinearPart:

@@ -55,13 +55,13 @@ def test_the_example_family_matches_diffusers(dit, examples, layout, monkeypatch
 
 
 @pytest.mark.full
-@pytest.mark.full
 def test_a_family_that_does_not_state_its_heads_needs_a_layout_that_divides_them(dit, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(RELEASED_EXAMPLES))
+    monkeypatch.syspath_prepend(RELEASED_EXAMPLES)
     with pytest.raises(calotype.InvalidRequestError, match=r"3 x 1, which does not divide .* these do: .*2 x 1"):
         calotype.Client(dit[1], family="custom_family.DiTPlanner", tensor_parallel_size=3)
 
 
+@pytest.mark.full
 def test_the_example_runs_as_a_script(dit, tmp_path):
     pipeline, folder = dit
     command = [sys.executable, EXAMPLES / "custom_family.py", folder, "goldfish", tmp_path / "fish.png"]

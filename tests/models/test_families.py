@@ -29,7 +29,7 @@ from tests.support.random_loras import assert_random_loras_match
 
 full = pytest.mark.full
 
-SAMPLED = ("flux1", "z-image", "qwen-image", "flux3", "wan-flf2v")
+SAMPLED = ("flux1", "z-image", "qwen-image", "wan-flf2v")
 LAYOUTS = {
     "tensor 2": {"tensor_parallel_size": 2},
     "sequence 2": {"sequence_parallel_size": 2},

@@ -50,7 +50,8 @@ def reference(model, prompt, seed, negative_prompt=None, true_cfg_scale=None, **
 @pytest.mark.parametrize(
     "options",
     [
-        {"sequence_parallel_size": 2},
+        {},
+        pytest.param({"sequence_parallel_size": 2}, marks=pytest.mark.full),
         pytest.param({"cfg_parallel_size": 2}, marks=pytest.mark.full),
         pytest.param({"attention_backend": "triton"}, marks=pytest.mark.full),
     ],

@@ -155,10 +155,9 @@ def test_a_quantised_file_stays_small_and_gives_the_picture_of_its_values(kind, 
         assert client.collective_rpc("weight_bytes")[0]["total"] < whole - 0.6 * blocks
 
 
-@pytest.mark.parametrize(
-    ("method", "count"), [("fp8", 10), pytest.param("fp8", 200, marks=full), pytest.param("int8", 200, marks=full)]
-)
-def test_the_demo_draws_as_well(method, count):
+@full
+@pytest.mark.parametrize("method", ["fp8", "int8"])
+def test_the_demo_draws_as_well(method):
     reference = load_stock(DEMO_FOLDER)
     defaults, _ = Checkpoint.find("demo").generation_defaults()
 
@@ -167,7 +166,7 @@ def test_the_demo_draws_as_well(method, count):
             reference(prompt=prompt, generator=torch.Generator().manual_seed(seed), **defaults).images[0].convert("RGB")
         )
 
-    seeds = range(10_000, 10_000 + count)
+    seeds = range(10_000, 10_200)
     with calotype.Client("demo", quantization=method) as client:
         ours = score_pictures(drawing_with(client), seeds)
     exact = score_pictures(draw_exactly, seeds)
@@ -176,8 +175,8 @@ def test_the_demo_draws_as_well(method, count):
     median = np.median(
         [psnr(np.asarray(a.picture.convert("RGB")) / 255, np.asarray(b.picture) / 255) for a, b in pairs]
     )
-    print(f"{method}: {passed[0]} of {count} pass against {passed[1]}, with a median PSNR of {median:.1f} dB")
-    assert passed[0] >= passed[1] - 0.02 * count
+    print(f"{method}: {passed[0]} of {len(seeds)} pass against {passed[1]}, with a median PSNR of {median:.1f} dB")
+    assert passed[0] >= passed[1] - 0.02 * len(seeds)
     assert 28 <= median < 70
 
 

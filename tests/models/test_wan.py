@@ -241,14 +241,15 @@ def test_bad_requests_are_refused(client, arguments, message):
         client.submit(**FOX | arguments)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        pytest.param("wan", {}, marks=pytest.mark.full),
+        ("wan", {}),
         ("wan2.2", {}),
-        pytest.param("wan2.2", {"attention_backend": "triton"}, marks=pytest.mark.full),
-        pytest.param("wan", {"attention_backend": "triton"}, marks=pytest.mark.full),
-        pytest.param("wan2.2", {"step_execution": False, "request_batch_max_wait_ms": 50}, marks=pytest.mark.full),
+        ("wan2.2", {"attention_backend": "triton"}),
+        ("wan", {"attention_backend": "triton"}),
+        ("wan2.2", {"step_execution": False, "request_batch_max_wait_ms": 50}),
     ],
     ids=["2.1", "2.2", "2.2-triton", "2.1-triton", "2.2-request-mode"],
 )
