@@ -97,7 +97,7 @@ def check_ops(seed, dtype, device="cpu", wrap=lambda function: function):
         torch.testing.assert_close([widened(argument) for argument in arguments], before, rtol=0, atol=0)
         if name == "norm_rope":
             wider = actual.new_zeros(2 * len(actual), *actual.shape[1:])
-            ops.norm_rope_into(wider, 2 * torch.arange(len(actual), device=device).flip(0), *arguments)
+            wrap(ops.norm_rope_into)(wider, 2 * torch.arange(len(actual), device=device).flip(0), *arguments)
             torch.testing.assert_close(wider[::2].flip(0), actual, rtol=tolerance, atol=tolerance)
             assert not wider[1::2].any()
 

@@ -107,10 +107,11 @@ def test_widening_gguf_again_makes_no_tensor_from_the_hosts_values(kind, tmp_pat
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_a_gguf_transformer_of_mixed_types_stays_small_on_every_rank(size, tmp_path):
-    tensors = in_makers_layout("wan", weights_of(checkpoint("wan"), "transformer"))
+    heads = {"num_attention_heads": 4, "attention_head_dim": 16}  # so that a rank's share is half a GGUF block
+    tensors = in_makers_layout("wan", weights_of(checkpoint("wan", **heads), "transformer"))
     file, values = saved_as_gguf(tensors, tmp_path / "a.gguf", lambda name: "Q8_0" if ".v." in name else "Q4_0")
-    folder = replaced("wan", "transformer", file)
-    wide = replaced("wan", "transformer", saved(values, tmp_path / "wide.safetensors"))
+    folder = replaced("wan", "transformer", file, **heads)
+    wide = replaced("wan", "transformer", saved(values, tmp_path / "wide.safetensors"), **heads)
     for rank in range(size):
         weights = open_weights(folder, rank, size)
         small = build("wan", weights, folder)

@@ -33,8 +33,8 @@ from tests.support.files import (
 )
 
 
-def replaced(family, component, file):
-    return Checkpoint.find(str(checkpoint(family)), components={component: str(file)})
+def replaced(family, component, file, **options):
+    return Checkpoint.find(str(checkpoint(family, **options)), components={component: str(file)})
 
 
 def loader_of(folder, dtype=torch.float32, **options):
