@@ -88,6 +88,7 @@ class DiffusionConfig:
     merged_lora: Any = None
     offload: str = "auto"
     quantization: str | None = None
+    cuda_graphs: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -171,6 +171,14 @@ class DiffusionPagedAttentionAdapter:
             layer, query, key, value, slots, metadata, plan, piecewise, token_shape, has_head_dims, real
         )
 
+    def metadata_of(self, layer_name: str, spans: FullAttentionSpans | None) -> AttentionMetadata:
+        """What `attend` gives a layer's kernels."""
+        batch = self._active_batch()
+        metadata = batch.attn_metadata[layer_name]
+        if spans is None or metadata.cross:
+            return metadata
+        return self._with_plan(metadata, self._plan_for(batch, spans))
+
     def _refuse_during_forward(self, action: str) -> None:
         if self._active is not None:
             raise RuntimeError(f"cannot {action} during a forward")

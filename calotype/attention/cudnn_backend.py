@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -78,7 +77,7 @@ class CudnnAttention:
             return self._triton.attend(query, key, value, cache, metadata)
         query, key, value = map(with_dense_last_dim, (query, key, value))
         if metadata.kernel_inputs is None:
-            metadata.kernel_inputs = self._plan(metadata, query, key, value)
+            metadata.kernel_inputs = self.prepare(query, key, cache, metadata)
         plan: _Plan = metadata.kernel_inputs
         if len(plan.complete) == 1 and not plan.continued and plan.rest is None:
             return self._attend_whole(plan.complete[0], query, key, value)
@@ -99,18 +98,20 @@ class CudnnAttention:
         grouped = query.shape[1] != key.shape[1]
         return _packed(scaled_dot_product_attention(*inputs, scale=self._scale, enable_gqa=grouped))
 
-    def _plan(self, metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor) -> _Plan:
+    def prepare(self, query: Tensor, key: Tensor | None, cache: Tensor, metadata: AttentionMetadata) -> _Plan | Launch:
+        if key is None:
+            return self._triton.prepare(query, key, cache, metadata)
         batches, rest = _sort_segments(metadata)
         limits = fresh_key_limits(metadata)
         complete = []
         continued = []
         for batch in batches:
-            kernel = sdpa.kernel_for(batch.view(query), batch.view(key), batch.view(value))
+            kernel = sdpa.kernel_for(batch.view(query), batch.view(key), batch.view(key))  # values are shaped as keys
             if kernel is None:
                 rest += batch.segments
             elif any(_sees_other_keys(metadata, segment) for segment in batch.segments):
                 # Of a row's fresh keys, only those before the segment are left to walk.
-                limits[batch.tokens] = np.repeat([segment.start for segment in batch.segments], batch.length)
+                limits[batch.tokens].reshape(-1, batch.length)[:] = [[segment.start] for segment in batch.segments]
                 continued.append((batch, kernel, self._triton.plan(metadata, batch.segments, limits, query)))
             else:
                 complete.append(batch)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from calotype.attention import fp8_ops
+from calotype.attention.ops import Residual
 from calotype.attention.tuning import agrees
 
 _FIRST_WITH_FP8_UNITS = (8, 9)
@@ -45,11 +46,11 @@ def use_checked_chains(device: torch.device, dtype: torch.dtype) -> bool:
     def run(fused: bool) -> Tensor:
         fp8_ops.use_triton(fused)
         results = [
-            fp8_ops.norm_modulate(x, scale, shift, None, 1e-6),
-            fp8_ops.norm_modulate(x, scale, shift, None, 1e-6, x[2]),
+            fp8_ops.settle_and_norm(x, scale, shift, None, 1e-6)[1],
+            fp8_ops.settle_and_norm(Residual(x, x.flip(0), shift), scale, shift, None, 1e-6, x[2])[1],
             fp8_ops.activate(x),
             fp8_ops.activate(x, "gelu"),
-            fp8_ops.activate(x, "swiglu", before=x),
+            fp8_ops.activate(x, "silu_gate", x.flip(0), before=x),
         ]
         return torch.cat([rows.widened() for rows in results], dim=1)
 

@@ -1,20 +1,17 @@
-"""The chains of `ops` that end in FP8, in torch here and as one Triton kernel each in `triton_fp8`."""
+"""The chains of `ops` that end in FP8, in torch here and as one Triton kernel each in `triton_ops`."""
 
 import importlib
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from calotype.attention import ops
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
 LEAST_PEAK = 1e-12  # so that a row of zeros has a scale
-
-Activation = Literal["none", "gelu", "swiglu"]
 
 _kernels: ModuleType | None = None
 
@@ -29,6 +26,10 @@ class FP8Rows(NamedTuple):
         codes = self.codes.view(torch.uint8).index_select(dim, index)
         return FP8Rows(codes.view(E4M3), self.scales.index_select(dim, index))
 
+    def narrow(self, dim: int, start: int, length: int) -> "FP8Rows":
+        scales = self.scales.narrow(dim, start, length).clone()  # CUDA's product needs them aligned
+        return FP8Rows(self.codes.narrow(dim, start, length), scales)
+
     def widened(self) -> Tensor:
         return self.codes.float() * self.scales
 
@@ -36,25 +37,30 @@ class FP8Rows(NamedTuple):
 def use_triton(enabled: bool) -> None:
     """Choose for the whole process. `torch.compile` always traces the torch forms, which it fuses itself."""
     global _kernels
-    _kernels = importlib.import_module("calotype.attention.triton_fp8") if enabled else None
+    _kernels = importlib.import_module("calotype.attention.triton_ops") if enabled else None
 
 
-def norm_modulate(
-    x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None = None
+def settle_and_norm(
+    hidden: ops.Hidden,
+    scale: Tensor,
+    shift: Tensor | None,
+    index: Tensor | None,
+    eps: float,
+    rms_weight: Tensor | None = None,
+) -> tuple[Tensor, FP8Rows]:
+    if not torch.compiler.is_compiling() and _kernels is not None:
+        return _kernels.settle_and_norm(hidden, scale, shift, index, eps, rms_weight, fp8=True)
+    total, normed = ops.settle_and_norm(hidden, scale, shift, index, eps, rms_weight)
+    return total, _quantise(normed)
+
+
+def activate(
+    x: Tensor, activation: ops.Activation = "none", other: Tensor | None = None, before: Tensor | None = None
 ) -> FP8Rows:
+    """Each token is its features in `before`, if any, followed by the activation's."""
     if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.norm_modulate(x, scale, shift, index, eps, rms_weight)
-    return _quantise(ops.norm_modulate(x, scale, shift, index, eps, rms_weight))
-
-
-def activate(x: Tensor, activation: Activation = "none", before: Tensor | None = None) -> FP8Rows:
-    """Each token is its features in `before`, if any, followed by the activation of those in `x`."""
-    if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.activate(x, activation, before)
-    if activation == "gelu":
-        x = F.gelu(x, approximate="tanh")
-    elif activation == "swiglu":
-        x = ops.swiglu(x)
+        return _kernels.activate(x, activation, other, before, fp8=True)
+    x = ops.activate(x, activation, other)
     return _quantise(x if before is None else torch.cat([before, x], dim=1))
 
 

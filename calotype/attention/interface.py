@@ -1,6 +1,6 @@
 """What an attention backend provides."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -23,6 +23,9 @@ class AttentionImpl(Protocol):
     """One layer's kernels. Inputs are [tokens, heads, head_size]; `cache` is [pages, page, 2, heads, head_size]."""
 
     def store(self, key: Tensor, value: Tensor, cache: Tensor, writes: Writes) -> None: ...
+
+    def prepare(self, query: Tensor, key: Tensor | None, cache: Tensor, metadata: AttentionMetadata) -> Any:
+        """The `kernel_inputs` of `metadata`. No values are read, and `attend` needs no rows or segments after this."""
 
     def attend(
         self, query: Tensor, key: Tensor | None, value: Tensor | None, cache: Tensor, metadata: AttentionMetadata

@@ -5,15 +5,41 @@ and may be float32 whatever `x` is. `index` picks each token's slot, or is None 
 """
 
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, rms_norm, silu
+from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
-__all__ = ["gated_residual", "norm_modulate", "norm_rope", "norm_rope_into", "normed_residual", "swiglu", "use_triton"]
+__all__ = ["gated_residual", "norm_modulate", "norm_rope", "swiglu", "use_triton"]
+
+Activation = Literal["none", "gelu", "silu_gate", "sigmoid_gate", "sum"]
+"""The last three join `x` with another tensor. A gate is that function of `x`, times the other."""
+
+LARGEST_FLOAT16 = 65504.0
 
 _kernels: ModuleType | None = None
+
+
+class Residual(NamedTuple):
+    """`base + gate * update`, still to be computed, so that the next norm's kernel can do it on the way.
+
+    `slots` is the gate's index. The `update` first gains `second_update`, and passes an RMS norm with `rms_weight`.
+    Float16 sums saturate.
+    """
+
+    base: Tensor
+    update: Tensor
+    gate: Tensor | None = None
+    slots: Tensor | None = None
+    second_update: Tensor | None = None
+    rms_weight: Tensor | None = None
+    eps: float = 0.0
+
+
+Hidden = Tensor | Residual
 
 
 def use_triton(enabled: bool) -> None:
@@ -22,15 +48,66 @@ def use_triton(enabled: bool) -> None:
     _kernels = importlib.import_module("calotype.attention.triton_ops") if enabled else None
 
 
+def _fused() -> ModuleType | None:
+    return None if torch.compiler.is_compiling() else _kernels
+
+
+# Residuals and norms.
+
+
+def settle(hidden: Hidden) -> Tensor:
+    """A residual's sum, as a new tensor."""
+    if isinstance(hidden, Tensor):
+        return hidden
+    if kernels := _fused():
+        return kernels.settle(hidden)
+    update = hidden.update
+    if hidden.second_update is not None:
+        update = update + hidden.second_update
+    if hidden.rms_weight is not None:
+        update = _rms_norm(update, hidden.eps) * hidden.rms_weight
+    if hidden.gate is None:
+        total = hidden.base + update
+    else:
+        total = torch.addcmul(hidden.base, _by_token(hidden.gate, hidden.slots), update)
+    if hidden.base.dtype == torch.float16:
+        total = total.clamp(-LARGEST_FLOAT16, LARGEST_FLOAT16)
+    return total.to(hidden.base.dtype)
+
+
+def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
+    """x + gate * update, as a new tensor."""
+    return settle(Residual(x, update, gate, index))
+
+
+def settle_and_norm(
+    hidden: Hidden,
+    scale: Tensor,
+    shift: Tensor | None,
+    index: Tensor | None,
+    eps: float,
+    rms_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A residual's sum, which may overwrite its update, and `norm_modulate` of that."""
+    if kernels := _fused():
+        return kernels.settle_and_norm(hidden, scale, shift, index, eps, rms_weight)
+    x = settle(hidden)
+    if rms_weight is None:
+        return x, _modulated_layer_norm(x, scale, shift, index, eps)
+    normed = _rms_norm(x, eps) * _by_token(rms_weight * (scale.float() + 1), index)
+    if shift is not None:
+        normed.add_(_by_token(shift, index))
+    return x, normed.to(x.dtype)
+
+
 def norm_modulate(
     x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float, rms_weight: Tensor | None = None
 ) -> Tensor:
     """Layer norm without weights, or RMS norm with `rms_weight`; times (1 + scale), plus shift."""
-    if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.norm_modulate(x, scale, shift, index, eps, rms_weight)
-    if rms_weight is not None:
-        result = _rms_norm(x, eps) * _by_token(rms_weight * (scale.float() + 1), index)
-        return (result if shift is None else result.add_(_by_token(shift, index))).to(x.dtype)
+    return settle_and_norm(x, scale, shift, index, eps, rms_weight)[1]
+
+
+def _modulated_layer_norm(x: Tensor, scale: Tensor, shift: Tensor | None, index: Tensor | None, eps: float) -> Tensor:
     dtype = torch.promote_types(x.dtype, scale.dtype)
     width = x.shape[-1]
     gain = scale.to(dtype) + 1
@@ -45,64 +122,99 @@ def norm_modulate(
     return shift.index_select(0, index).addcmul_(normed, gain.index_select(0, index)).to(x.dtype)
 
 
-def gated_residual(x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
-    """x + gate * update, as a new tensor."""
-    if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.gated_residual(x, update, gate, index)
-    return torch.addcmul(x, _by_token(gate, index), update).to(x.dtype)
-
-
-def normed_residual(
-    x: Tensor, update: Tensor, gate: Tensor, index: Tensor | None, eps: float, rms_weight: Tensor
-) -> Tensor:
-    """As `gated_residual`, with an RMS norm on `update`."""
-    if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.normed_residual(x, update, gate, index, eps, rms_weight)
-    return gated_residual(x, _rms_norm(update, eps), gate.float() * rms_weight, index)
-
-
-def swiglu(x: Tensor) -> Tensor:
-    """SiLU of the first half of each token, times the second half."""
-    if not torch.compiler.is_compiling() and _kernels is not None:
-        return _kernels.swiglu(x)
-    gate, value = x.chunk(2, dim=-1)
-    return silu(gate).mul_(value)
-
-
-def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
-    """RMS norm of each head of `x` [tokens, heads, head_size], unless `weight` is None; then rotation of its pairs.
-
-    `rope` is float32 [tokens, head_size / 2, 2] and holds (cos, sin).
-    """
-    if torch.compiler.is_compiling():
-        return _traceable_norm_rope(x, weight, rope, eps)
-    if _kernels is not None:
-        return _kernels.norm_rope(x, weight, rope, eps)
-    turns = _as_complex(rope).unsqueeze(1)
-    if weight is None:
-        rotated = _as_complex(x.float().unflatten(-1, (-1, 2))) * turns
-    else:
-        # vector_norm reads x once and writes no squares; everything after the first product is in place.
-        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        normed = (x * norms.square().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
-        rotated = _as_complex(normed.unflatten(-1, (-1, 2))).mul_(turns)
-    return torch.view_as_real(rotated).flatten(-2).to(x.dtype)
-
-
-def norm_rope_into(output: Tensor, index: Tensor, x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> None:
-    """As `norm_rope`, with the result written to the tokens `index` of `output`, which is contiguous."""
-    if not torch.compiler.is_compiling() and _kernels is not None:
-        _kernels.norm_rope_into(output, index, x, weight, rope, eps)
-    else:
-        output.index_copy_(0, index, norm_rope(x, weight, rope, eps))
-
-
 def _rms_norm(x: Tensor, eps: float) -> Tensor:
     return rms_norm(x.float(), x.shape[-1:], eps=eps)
 
 
 def _by_token(modulation: Tensor, index: Tensor | None) -> Tensor:
     return modulation if index is None else modulation.index_select(0, index)
+
+
+# Activations. GELU is always the tanh form.
+
+
+def activate(x: Tensor, activation: Activation, other: Tensor | None = None) -> Tensor:
+    if activation == "none":
+        return x
+    if kernels := _fused():
+        return kernels.activate(x, activation, other)
+    if activation == "gelu":
+        return gelu(x, approximate="tanh")
+    assert other is not None
+    if activation == "sum":
+        return x + other
+    gate = silu(x) if activation == "silu_gate" else x.sigmoid()
+    return gate.mul_(other)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """SiLU of the first half of each token, times the second half."""
+    gate, value = x.chunk(2, dim=-1)
+    return activate(gate, "silu_gate", value)
+
+
+def fuses_gelu(x: Tensor) -> bool:
+    """Whether `linear_gelu` is a single kernel. The CPU's form of it is not, and has another GELU."""
+    return _fused() is not None and x.is_cuda
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """cuBLAS applies the GELU as it writes the product."""
+    if fuses_gelu(x):
+        return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+    return activate(torch.addmm(bias, x, weight.T), "gelu")
+
+
+# Queries and keys, as [tokens, heads, head_size].
+
+
+def norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor | None, eps: float) -> Tensor:
+    """RMS norm of each head, unless `weight` is None; then rotation of its pairs, unless `rope` is.
+
+    `rope` is float32 [tokens, pairs, 2] and holds (cos, sin). It repeats along a head that has more pairs.
+    """
+    if torch.compiler.is_compiling():
+        return _traceable_norm_rope(x, weight, rope, eps)
+    if _kernels is not None:
+        return _kernels.norm_rope(x, x.shape[1], (weight, weight), rope, eps)
+    if weight is None:
+        result = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    else:
+        # vector_norm reads x once and writes no squares; everything after the first product is in place.
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        result = (x * norms.square().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight).contiguous()
+    if rope is not None:
+        torch.view_as_complex(_pairs(result, rope)).mul_(_as_complex(rope)[:, None])
+    return result.to(x.dtype)
+
+
+def norm_rope_qk(
+    x: Tensor, query_heads: int, weights: Sequence[Tensor], rope: Tensor | None, eps: float
+) -> Sequence[Tensor]:
+    """`norm_rope` of queries and of the keys that follow them in `x`, each with its own of two `weights`."""
+    heads = [query_heads, x.shape[1] - query_heads]
+    if kernels := _fused():
+        return kernels.norm_rope(x, query_heads, weights, rope, eps).split(heads, dim=1)
+    return [norm_rope(part, weight, rope, eps) for part, weight in zip(x.split(heads, dim=1), weights, strict=True)]
+
+
+def norm_rope_qkv_into(
+    output: Tensor, index: Tensor, x: Tensor, query_heads: int, weights: Sequence[Tensor], rope: Tensor, eps: float
+) -> None:
+    """As `norm_rope_qk`, with values after the keys. All go to the tokens `index` of `output`, which is contiguous."""
+    kv_heads = (x.shape[1] - query_heads) // 2
+    if kernels := _fused():
+        kernels.norm_rope_into(output, index, x, query_heads, query_heads + kv_heads, weights, rope, eps)
+        return
+    query, key = norm_rope_qk(x[:, :-kv_heads], query_heads, weights, rope, eps)
+    output[:, :query_heads].index_copy_(0, index, query)
+    output[:, query_heads:-kv_heads].index_copy_(0, index, key)
+    output[:, -kv_heads:].index_copy_(0, index, x[:, -kv_heads:])
+
+
+def _pairs(x: Tensor, rope: Tensor) -> Tensor:
+    """`x` as [tokens, repeats of `rope`, pairs, 2]."""
+    return x.flatten(1).unflatten(1, (-1, *rope.shape[1:]))
 
 
 def _as_complex(pairs: Tensor) -> Tensor:
@@ -112,11 +224,13 @@ def _as_complex(pairs: Tensor) -> Tensor:
     return torch.view_as_complex(pairs)
 
 
-def _traceable_norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor, eps: float) -> Tensor:
+def _traceable_norm_rope(x: Tensor, weight: Tensor | None, rope: Tensor | None, eps: float) -> Tensor:
     """Inductor generates no code for complex numbers."""
-    normed = x.float()
+    result = x.float()
     if weight is not None:
-        normed = normed * torch.rsqrt(normed.square().mean(-1, keepdim=True) + eps) * weight
-    real, imaginary = normed.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rope.unsqueeze(1).unbind(-1)
-    return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), dim=-1).flatten(-2).to(x.dtype)
+        result = result * torch.rsqrt(result.square().mean(-1, keepdim=True) + eps) * weight
+    if rope is not None:
+        real, imaginary = _pairs(result, rope).unbind(-1)
+        cos, sin = rope.unsqueeze(1).unbind(-1)
+        result = torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), dim=-1).view(x.shape)
+    return result.to(x.dtype)

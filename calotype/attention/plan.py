@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from calotype.attention.rows import DiffusionPagedAttentionRow, FullAttentionSpans, Spans
+
+_LEAST_REPLAYED_PAGES = 16
 
 
 class RowKeys(NamedTuple):
@@ -76,6 +79,12 @@ class AttentionMetadata:
             query_start_loc=upload_int32(starts, device),
             seq_lens=upload_int32([row.num_stored + row.query_len for row in rows], device),
         )
+
+    def for_replay(self) -> AttentionMetadata:
+        """Only what the kernels read once they are prepared, in shapes that do not tell one prompt from another."""
+        pages = self.block_table.shape[1]
+        padded = max(_LEAST_REPLAYED_PAGES, 1 << (pages - 1).bit_length())
+        return replace(self, rows=(), segments=(), block_table=F.pad(self.block_table, (0, padded - pages)))
 
 
 @dataclass(frozen=True)

@@ -96,24 +96,30 @@ def run_chains(shape: AttentionShape, device: torch.device) -> Tensor:
     index = torch.arange(tokens, device=device) % slots
     angles = _noise(device, torch.float32, tokens, shape.head_size // 2)
     rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
-    heads = x.unflatten(1, (shape.heads, shape.head_size))
-    reversed_heads = heads.new_empty(heads.shape)
-    ops.norm_rope_into(
-        reversed_heads, torch.arange(tokens - 1, -1, -1, device=device), heads, gate[0, : shape.head_size], rope, 1e-6
-    )
+    heads = noise[:, : 3 * width].unflatten(1, (-1, shape.head_size))
+    weights = gate[:2, : shape.head_size].unbind()
+    joint = heads.new_empty(heads.shape)
+    backwards = torch.arange(tokens - 1, -1, -1, device=device)
+    ops.norm_rope_qkv_into(joint, backwards, heads, shape.heads, weights, rope, 1e-6)
+    sandwich = ops.Residual(x, update.clone(), gate, index, x, scale[0], 1e-6)
+    # Small whole numbers, whose products are exact whichever kernel takes them.
+    factors = x[:, :16].round().contiguous()
     results = [
-        reversed_heads.flatten(1),
-        ops.norm_modulate(x, scale, shift, index, 1e-6),
+        joint,
+        *ops.norm_rope_qk(noise[:, : 2 * width].unflatten(1, (2, width)), 1, gate[:2].unbind(), rope, 1e-6),
+        ops.norm_rope(heads, weights[0], None, 1e-6),
+        ops.norm_rope(heads, None, rope, 0.0),
         ops.norm_modulate(x, scale[:1], None, None, 1e-6),
-        ops.norm_modulate(x, scale, shift, index, 1e-6, gate[0]),
-        ops.normed_residual(x, update, gate, index, 1e-6, scale[0]),
-        ops.gated_residual(x, update, gate, index),
         ops.gated_residual(x, update, gate[:1], None),
+        *ops.settle_and_norm(ops.Residual(x, update.clone(), gate, index), scale, shift, index, 1e-6),
+        *ops.settle_and_norm(sandwich, scale, None, index, 1e-6, gate[0]),
         ops.swiglu(noise[:, : 2 * width]),
-        ops.norm_rope(heads, gate[0, : shape.head_size], rope, 1e-6).flatten(1),
-        ops.norm_rope(heads, None, rope, 0.0).flatten(1),
+        ops.activate(x, "gelu"),
+        ops.activate(x, "sigmoid_gate", update),
+        ops.activate(x, "sum", update),
+        ops.linear_gelu(factors, factors[:32] / 4, factors[:2].flatten()),
     ]
-    return torch.cat(results, dim=1)
+    return torch.cat([result.flatten(1) for result in results], dim=1)
 
 
 def _noise(device: torch.device, dtype: torch.dtype, *size: int) -> Tensor:

@@ -54,13 +54,14 @@ class TorchAttention:
         for fresh, stored in zip((key, value), cache.flatten(0, 1).unbind(1), strict=True):
             stored[slots] = fresh.index_select(0, writes.tokens)
 
+    def prepare(self, query: Tensor, key: Tensor | None, cache: Tensor, metadata: AttentionMetadata) -> list[_Run]:
+        return [_plan_run(rows, segments, cache, metadata.cross) for rows, segments in _split_into_runs(metadata)]
+
     def attend(
         self, query: Tensor, key: Tensor | None, value: Tensor | None, cache: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
         if metadata.kernel_inputs is None:
-            metadata.kernel_inputs = [
-                _plan_run(rows, segments, cache, metadata.cross) for rows, segments in _split_into_runs(metadata)
-            ]
+            metadata.kernel_inputs = self.prepare(query, key, cache, metadata)
         grouped = query.shape[1] != cache.shape[3]
         outputs = []
         for run in metadata.kernel_inputs:

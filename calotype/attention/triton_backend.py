@@ -88,12 +88,15 @@ class TritonAttention:
             kv_heads, head_size, power_of_two(head_size), tokens, enable_fp_fusion=True,
         )  # fmt: skip
 
+    def prepare(self, query: Tensor, key: Tensor | None, cache: Tensor, metadata: AttentionMetadata) -> Launch:
+        whole_rows = [QueryRange(index, 0, row.query_len) for index, row in enumerate(metadata.rows)]
+        return self.plan(metadata, whole_rows, fresh_key_limits(metadata), query)
+
     def attend(
         self, query: Tensor, key: Tensor | None, value: Tensor | None, cache: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
         if metadata.kernel_inputs is None:
-            whole_rows = [QueryRange(index, 0, row.query_len) for index, row in enumerate(metadata.rows)]
-            metadata.kernel_inputs = self.plan(metadata, whole_rows, fresh_key_limits(metadata), query)
+            metadata.kernel_inputs = self.prepare(query, key, cache, metadata)
         output = query.new_empty(query.shape)
         self.launch(metadata.kernel_inputs, output, query, key, value, cache, metadata)
         return output
@@ -107,12 +110,13 @@ class TritonAttention:
         num_keys = []
         for index, start, end in ranges:
             row = metadata.rows[index]
-            for first in range(start, end, tiles.queries):
-                last = min(first + tiles.queries, end) - 1
-                lines.append((index, first, last, row.fresh_position, row.num_zero_keys))
-                num_keys.append(row.num_stored + limits[row.first_token + last])
+            firsts = np.arange(start, end, tiles.queries)
+            lasts = np.minimum(firsts + tiles.queries, end) - 1
+            lines.append(np.broadcast_arrays(index, firsts, lasts, row.fresh_position, row.num_zero_keys))
+            num_keys.append(row.num_stored + limits[row.first_token + lasts])
         # The tiles with the most keys start first, so that short ones fill the end of the launch.
-        work = np.array(lines, np.int32)[np.argsort(np.negative(num_keys), kind="stable")]
+        order = np.argsort(-np.concatenate(num_keys), kind="stable")
+        work = np.ascontiguousarray(np.concatenate(lines, axis=1).T[order], np.int32)
         return Launch(tiles, upload(work, query.device), upload(limits, query.device))
 
     def launch(

@@ -360,6 +360,7 @@ class EngineCore:
             "attention_backend": loaded.attention_backend,
             "attention_timings_ms": dict(loaded.attention_timings),
             "fused_chains": loaded.fused_chains,
+            "cuda_graphs": loaded.cuda_graphs,
             "fp8_products": loaded.fp8_products,
             "memory_plan": dict(loaded.memory),
             **self._outputs.stats(),

@@ -138,6 +138,8 @@ class OutputProcessor:
             tracker = self.trackers[entry.request_id]
             if entry.finished:
                 tracker.on_result(entry.result)
+            elif entry.request_id in done.previewing:
+                continue
             elif (entry.result or tracker.request.emit_progress) and scheduler.get_live_state(entry.request_id):
                 tracker.on_step(entry.step_index or 0, entry.result)
 

@@ -186,6 +186,7 @@ class Loaded(Message):
     """To which the pool may grow if weights make way."""
     memory: dict[str, Any] = {}
     fp8_products: bool = False
+    cuda_graphs: bool = False
 
 
 class PoolReady(Message):
@@ -197,7 +198,8 @@ class PoolReady(Message):
 class StepDone(Message):
     """From a replica's leader. `loads` tells, for each load that has ended on all ranks, whether it worked.
 
-    `decoding` names the requests for which a `DecodeDone` will follow.
+    `decoding` names the requests for which a `DecodeDone` will follow, and `previewing` those whose progress comes
+    as a `StepProgress`, in order with their previews.
     """
 
     step_id: int
@@ -206,10 +208,11 @@ class StepDone(Message):
     seconds: float = 0.0
     loads: dict[str, bool] = {}
     decoding: list[str] = []
+    previewing: list[str] = []
 
 
 class StepProgress(Message):
-    """A step or chunk from inside a request that runs whole."""
+    """A step or chunk from inside a request that runs whole, or a step of one that is `previewing`."""
 
     request_id: str
     output: DiffusionOutput

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from calotype.attention import ops
 from calotype.kv import SEQUENCE_ROLE
@@ -65,45 +64,61 @@ class QKVProjection(nn.Module):
         self.key_norm = key_norm
         self.head_size = len(query_norm.value)
         self.eps = eps
-        kv_heads = qkv.out_features // self.head_size // (group_size + 2)
-        self._heads = [group_size * kv_heads, kv_heads, kv_heads]
+        self._kv_heads = qkv.out_features // self.head_size // (group_size + 2)
+        self._query_heads = group_size * self._kv_heads
 
-    def forward(self, x: Activations, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = self._project(x)
-        query = ops.norm_rope(query, self.query_norm.value, rope, self.eps)
-        key = ops.norm_rope(key, self.key_norm.value, rope, self.eps)
-        return query, key, value
+    def forward(self, x: Activations, rope: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self._project(x)
+        query, key = ops.norm_rope_qk(heads[:, : -self._kv_heads], self._query_heads, self._weights(), rope, self.eps)
+        return query, key, heads[:, -self._kv_heads :]
 
-    def empty(self, tokens: int, like: Tensor) -> list[Tensor]:
-        """Room for queries, keys and values that several projections `write` together."""
-        return [like.new_empty(tokens, heads, self.head_size) for heads in self._heads]
+    def empty(self, tokens: int) -> Tensor:
+        """Room for the queries, keys and values that several projections `write` together."""
+        heads = self._query_heads + 2 * self._kv_heads
+        return self.query_norm.value.new_empty(tokens, heads, self.head_size, dtype=self.qkv.dtype)
 
-    def write(self, joint: list[Tensor], index: Tensor, x: Activations, rope: Tensor) -> None:
+    def write(self, joint: Tensor, index: Tensor, x: Activations, rope: Tensor) -> None:
         """As `forward`, into the tokens `index` of `joint`. That saves joining them afterwards."""
-        query, key, value = self._project(x)
-        ops.norm_rope_into(joint[0], index, query, self.query_norm.value, rope, self.eps)
-        ops.norm_rope_into(joint[1], index, key, self.key_norm.value, rope, self.eps)
-        joint[2].index_copy_(0, index, value)
+        ops.norm_rope_qkv_into(joint, index, self._project(x), self._query_heads, self._weights(), rope, self.eps)
 
-    def _project(self, x: Activations) -> Sequence[Tensor]:
-        return self.qkv(x).unflatten(1, (-1, self.head_size)).split(self._heads, dim=1)
+    def split(self, joint: Tensor) -> Sequence[Tensor]:
+        return joint.split([self._query_heads, self._kv_heads, self._kv_heads], dim=1)
+
+    def _project(self, x: Activations) -> Tensor:
+        return self.qkv(x).unflatten(1, (-1, self.head_size))
+
+    def _weights(self) -> tuple[Tensor, Tensor]:
+        return self.query_norm.value, self.key_norm.value
 
 
 class AllHeadsNorm(nn.Module):
-    """RMS norms over all heads at once, one for each of `gains`. Ranks that divide the heads share one all-reduce."""
+    """RMS norms over all heads at once, one for each of one or two `gains`, and then the rotation of each head.
 
-    def __init__(self, gains: list[Weight], width: int, group: ShardGroup, eps: float) -> None:
+    Ranks that divide the heads share one all-reduce.
+    """
+
+    def __init__(self, gains: list[Weight], attention: AttentionLayer, group: ShardGroup, eps: float) -> None:
         super().__init__()
         self.gains: Any = nn.ModuleList(gains)
-        self._width = width
+        self._width = attention.width
+        self._head_size = attention.head_size
         self._group = group
         self._eps = eps
 
-    def forward(self, *parts: Tensor) -> list[Tensor]:
-        """Each part is [tokens, this rank's share of the width]."""
-        pairs = [(part, gain.value) for part, gain in zip(parts, self.gains, strict=True)]
-        if self._group.size == 1:
-            return [F.rms_norm(part, gain.shape, gain, self._eps) for part, gain in pairs]
-        norms = torch.stack([torch.linalg.vector_norm(part, dim=1, dtype=torch.float32) for part in parts])
-        scales = (self._group.all_reduce(norms.square()) / self._width + self._eps).rsqrt()
-        return [(part * scales[index, :, None]).mul_(gain).to(part.dtype) for index, (part, gain) in enumerate(pairs)]
+    def forward(self, x: Tensor, rope: Tensor | None = None) -> list[Tensor]:
+        """`x` has this rank's share of each part, side by side. Each result is [tokens, heads, head size]."""
+        gains = [gain.value for gain in self.gains]
+        parts = x.unflatten(1, (len(gains), -1))
+        normed: Sequence[Tensor]
+        if self._group.size > 1:
+            normed = ops.norm_rope(self._norm_over_ranks(parts, gains), None, rope, 0.0).unbind(1)
+        elif len(gains) == 2:
+            normed = ops.norm_rope_qk(parts, 1, gains, rope, self._eps)
+        else:
+            normed = [ops.norm_rope(parts, gains[0], rope, self._eps)]
+        return [part.flatten(1).unflatten(1, (-1, self._head_size)) for part in normed]
+
+    def _norm_over_ranks(self, parts: Tensor, gains: list[Tensor]) -> Tensor:
+        squares = torch.linalg.vector_norm(parts, dim=2, keepdim=True, dtype=torch.float32).square()
+        scales = (self._group.all_reduce(squares) / self._width + self._eps).rsqrt()
+        return (parts * scales).mul_(torch.stack(gains)).to(parts.dtype)

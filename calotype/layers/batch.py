@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from calotype.layers.linear import Activations
+from calotype.attention.fp8_ops import FP8Rows
 
-A = TypeVar("A", bound=Activations)
+A = TypeVar("A", Tensor, FP8Rows)
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class TokenLayout:
     stream_slots: dict[str, Tensor | None]
     stream_tokens: dict[str, Tensor]
     merge_order: Tensor | None
-    target_tokens: Tensor | None
+    target_tokens: Tensor | range | None
     target_slots: Tensor | None
     rank_tokens: list[int]
     """How many tokens of the whole forward each sequence rank holds."""
@@ -107,9 +107,12 @@ class ForwardBatch:
 
     def targets(self, tokens: A) -> A:
         """Only the tokens that need a prediction."""
-        if self.layout.target_tokens is None:
+        targets = self.layout.target_tokens
+        if targets is None:
             return tokens
-        return cast(A, tokens.index_select(0, self.layout.target_tokens))
+        if isinstance(targets, range):
+            return tokens.narrow(0, targets.start, len(targets))
+        return tokens.index_select(0, targets)
 
 
 def attend_within(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

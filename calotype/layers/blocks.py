@@ -1,18 +1,21 @@
-"""The kinds of block that most diffusion transformers are made of."""
+"""The kinds of block that most diffusion transformers are made of.
+
+Each sublayer leaves its residual unsummed, for the next one's norm to add up in the same kernel.
+"""
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from calotype.attention import fp8_ops, ops
+from calotype.attention.ops import Hidden, Residual
 from calotype.layers.attention import AttentionLayer, QKVProjection
-from calotype.layers.batch import ForwardBatch
+from calotype.layers.batch import A, ForwardBatch
 from calotype.layers.linear import Activations, Linear, Weight
 from calotype.layers.mlp import Expansion, FeedForward
 
-Streams = dict[str, Tensor]
+Streams = dict[str, Hidden]
 
 
 class Modulation(NamedTuple):
@@ -26,20 +29,20 @@ class Modulation(NamedTuple):
     gate: Tensor
     input_weight: Tensor | None = None
     output_weight: Tensor | None = None
+    output_eps: float = 0.0
 
-    def normalise(self, hidden: Tensor, slots: Tensor | None, eps: float, fp8: bool = False) -> Activations:
-        """Pass `fp8` if every layer that reads the result `takes_fp8`."""
-        return _norm_modulate(hidden, self.scale, self.shift, slots, eps, fp8, self.input_weight)
+    def normalise(self, hidden: Hidden, slots: Tensor | None, eps: float, fp8: bool) -> tuple[Tensor, Any]:
+        """`hidden` as a tensor, and its norm. Pass `fp8` if every layer that reads the latter `takes_fp8`."""
+        return _chains(fp8).settle_and_norm(hidden, self.scale, self.shift, slots, eps, self.input_weight)
 
-    def add(self, hidden: Tensor, update: Tensor, slots: Tensor | None, eps: float = 0.0) -> Tensor:
-        if self.output_weight is not None:
-            return ops.normed_residual(hidden, update, self.gate, slots, eps, self.output_weight)
-        return ops.gated_residual(hidden, update, self.gate, slots)
+    def add(self, hidden: Tensor, update: Tensor, slots: Tensor | None, second: Tensor | None = None) -> Residual:
+        return Residual(hidden, update, self.gate, slots, second, self.output_weight, self.output_eps)
 
 
 def split_modulation(values: Tensor, sublayers: int) -> list[Modulation]:
     """`values` has the shift, scale and gate of each sublayer, side by side."""
-    return [Modulation(*sublayer.chunk(3, dim=1)) for sublayer in values.chunk(sublayers, dim=1)]
+    by_sublayer = (sublayer.chunk(3, dim=1) for sublayer in values.chunk(sublayers, dim=1))
+    return [Modulation(shift, scale, gate) for shift, scale, gate in by_sublayer]
 
 
 class Condition(NamedTuple):
@@ -67,6 +70,13 @@ class Block(nn.Module):
         self.eps = eps
         self.is_last = False
 
+    def needed(self, batch: ForwardBatch, tokens: A) -> A:
+        """Those that are of use after the block's attention."""
+        return batch.targets(tokens) if self.is_last else tokens
+
+    def needed_slots(self, batch: ForwardBatch) -> Tensor | None:
+        return batch.layout.target_slots if self.is_last else batch.layout.slots
+
 
 class StreamLayers(nn.Module):
     """The weights with which one stream passes attention and then a feed-forward."""
@@ -86,16 +96,19 @@ class StreamLayers(nn.Module):
             return condition.shared[self.stream]
         return split_modulation(self.modulation(condition.time), 2)
 
-    def normalise(self, hidden: Tensor, modulations: list[Modulation], slots: Tensor | None, eps: float) -> Activations:
-        """The input of `heads`."""
+    def normalise(
+        self, hidden: Hidden, modulations: list[Modulation], slots: Tensor | None, eps: float
+    ) -> tuple[Tensor, Activations]:
+        """`hidden` as a tensor, and the input of `heads`."""
         return modulations[0].normalise(hidden, slots, eps, self.heads.qkv.takes_fp8)
 
     def after_attention(
         self, hidden: Tensor, attended: Tensor, modulations: list[Modulation], slots: Tensor | None, eps: float
-    ) -> Tensor:
+    ) -> Residual:
         for_attention, for_mlp = modulations
-        hidden = for_attention.add(hidden, self.attention_out(attended), slots, eps)
-        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, eps, self.mlp.takes_fp8)), slots, eps)
+        residual = for_attention.add(hidden, self.attention_out(attended), slots)
+        hidden, normed = for_mlp.normalise(residual, slots, eps, self.mlp.takes_fp8)
+        return for_mlp.add(hidden, self.mlp(normed), slots)
 
 
 class SingleStreamBlock(Block):
@@ -105,17 +118,14 @@ class SingleStreamBlock(Block):
         super().__init__(name, attention, eps)
         self.layers = layers
 
-    def forward(self, hidden: Tensor, condition: Condition, batch: ForwardBatch) -> Tensor:
-        slots = batch.layout.slots
+    def forward(self, hidden: Hidden, condition: Condition, batch: ForwardBatch) -> Residual:
         modulations = self.layers.modulations(condition)
-        heads = self.layers.heads(self.layers.normalise(hidden, modulations, slots, self.eps), batch.layout.rope)
-        attended = batch.attention(self.name, *heads).flatten(1)
-        del heads  # five times the size of `hidden`, which the feed-forward can use
-        if self.is_last:
-            hidden = batch.targets(hidden)
-            attended = batch.targets(attended)
-            slots = batch.layout.target_slots
-        return within_range(self.layers.after_attention(hidden, attended, modulations, slots, self.eps))
+        hidden, normed = self.layers.normalise(hidden, modulations, batch.layout.slots, self.eps)
+        attended = batch.attention(self.name, *self.layers.heads(normed, batch.layout.rope)).flatten(1)
+        del normed  # the feed-forward can use its memory
+        hidden = self.needed(batch, hidden)
+        attended = self.needed(batch, attended)
+        return self.layers.after_attention(hidden, attended, modulations, self.needed_slots(batch), self.eps)
 
 
 class DoubleStreamBlock(Block):
@@ -125,23 +135,24 @@ class DoubleStreamBlock(Block):
         super().__init__(name, attention, eps)
         self.streams: Any = nn.ModuleDict({layers.stream: layers for layers in streams})
 
-    def forward(self, hidden: Streams, condition: Condition, batch: ForwardBatch, ropes: Streams) -> Streams:
+    def forward(self, hidden: Streams, condition: Condition, batch: ForwardBatch, ropes: dict[str, Tensor]) -> Streams:
         slots = batch.layout.stream_slots
         modulations = {}
-        joint = self.streams["image"].heads.empty(len(batch.layout.rope), like=hidden["image"])
+        settled = {}
+        heads = self.streams["image"].heads
+        joint = heads.empty(len(batch.layout.rope))
         for stream, layers in self.streams.items():
             modulations[stream] = layers.modulations(condition)
-            normed = layers.normalise(hidden[stream], modulations[stream], slots[stream], self.eps)
+            settled[stream], normed = layers.normalise(hidden[stream], modulations[stream], slots[stream], self.eps)
             layers.heads.write(joint, batch.layout.stream_tokens[stream], normed, ropes[stream])
-        attended = batch.split(batch.attention(self.name, *joint).flatten(1))
+        attended = batch.split(batch.attention(self.name, *heads.split(joint)).flatten(1))
         del joint, normed
 
         result = {}
         for stream, layers in self.streams.items():
             result[stream] = layers.after_attention(
-                hidden[stream], attended[stream], modulations[stream], slots[stream], self.eps
+                settled[stream], attended[stream], modulations[stream], slots[stream], self.eps
             )
-        result["text"] = within_range(result["text"])
         return result
 
 
@@ -164,21 +175,16 @@ class ParallelBlock(Block):
         self.out = out
         self.modulation = modulation
 
-    def forward(self, hidden: Tensor, condition: Condition, batch: ForwardBatch) -> Tensor:
-        slots = batch.layout.slots
+    def forward(self, hidden: Hidden, condition: Condition, batch: ForwardBatch) -> Residual:
         if self.modulation is None:
             (modulation,) = condition.shared[JOINT]
         else:
             (modulation,) = split_modulation(self.modulation(condition.time), 1)
-        normed = modulation.normalise(hidden, slots, self.eps, self.heads.qkv.takes_fp8 and self.mlp.layer.takes_fp8)
+        fp8 = self.heads.qkv.takes_fp8 and self.mlp.layer.takes_fp8
+        hidden, normed = modulation.normalise(hidden, batch.layout.slots, self.eps, fp8)
         attended = batch.attention(self.name, *self.heads(normed, batch.layout.rope)).flatten(1)
-        if self.is_last:
-            hidden = batch.targets(hidden)
-            normed = batch.targets(normed)
-            attended = batch.targets(attended)
-            slots = batch.layout.target_slots
-        update = self.out(self.mlp(normed, self.out, attended))
-        return within_range(modulation.add(hidden, update, slots))
+        update = self.out(self.mlp(self.needed(batch, normed), self.out, self.needed(batch, attended)))
+        return modulation.add(self.needed(batch, hidden), update, self.needed_slots(batch))
 
 
 class LayerNorm(nn.Module):
@@ -190,8 +196,12 @@ class LayerNorm(nn.Module):
         self.shift = shift
         self.eps = eps
 
-    def forward(self, hidden: Tensor, fp8: bool = False) -> Activations:
-        return _norm_modulate(hidden, self.scale.value[None], self.shift.value[None], None, self.eps, fp8)
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.normalise(hidden, fp8=False)[1]
+
+    def normalise(self, hidden: Hidden, fp8: bool) -> tuple[Tensor, Any]:
+        """As `Modulation.normalise`."""
+        return _chains(fp8).settle_and_norm(hidden, self.scale.value[None], self.shift.value[None], None, self.eps)
 
 
 class RMSNorm(nn.Module):
@@ -221,21 +231,5 @@ class OutputLayer(nn.Module):
         return self.projection(ops.norm_modulate(hidden, scale, shift, slots, self.eps))
 
 
-def _norm_modulate(
-    hidden: Tensor,
-    scale: Tensor,
-    shift: Tensor | None,
-    slots: Tensor | None,
-    eps: float,
-    fp8: bool,
-    rms_weight: Tensor | None = None,
-) -> Activations:
-    if fp8:
-        return fp8_ops.norm_modulate(hidden, scale, shift, slots, eps, rms_weight)
-    return ops.norm_modulate(hidden, scale, shift, slots, eps, rms_weight)
-
-
-def within_range(hidden: Tensor) -> Tensor:
-    if hidden.dtype == torch.float16:
-        return hidden.clamp(-65504, 65504)
-    return hidden
+def _chains(fp8: bool) -> Any:
+    return fp8_ops if fp8 else ops

@@ -11,13 +11,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from calotype.attention import ops
 from calotype.attention.fp8_ops import FP8Rows
 from calotype.layers.shards import ShardGroup
 
-Activations = Tensor | FP8Rows
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+class SideBySide(NamedTuple):
+    """Tokens whose features lie in two tensors. A product for each is cheaper than joining them."""
+
+    left: Tensor
+    right: Tensor
+
+
+Activations = Tensor | SideBySide | FP8Rows
 """A layer's input, which may be in FP8 if the layer `takes_fp8`."""
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+def linear(x: Tensor | SideBySide, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(x, Tensor):
+        return F.linear(x, weight, bias)
+    left, right = weight.split([x.left.shape[1], x.right.shape[1]], dim=1)
+    return F.linear(x.left, left, bias).addmm_(x.right, right.T)
 
 
 class WeightSlice(NamedTuple):
@@ -74,13 +90,13 @@ class LinearPart:
 class Correction(Protocol):
     """A LoRA's share in one layer."""
 
-    def add_to(self, y: Tensor, x: Tensor) -> None: ...
+    def add_to(self, y: Tensor, x: Tensor | SideBySide) -> None: ...
 
 
 class Linear(nn.Module):
     """One or more of the checkpoint's linear layers, side by side. Made by `Weights`.
 
-    A subclass that stores its weight in another form, such as FP8, overrides `multiply`. The buffer `matrix_name`
+    A subclass that stores its weight in another form, overrides `matrix_on` or `multiply`. The buffer `matrix_name`
     may be offloaded. If it is not on the device when it is needed, it is copied there for that one product.
     """
 
@@ -98,7 +114,7 @@ class Linear(nn.Module):
         self.dtype = weight.dtype
         self.in_features = sum(lengths(parts[0].columns))
         self.out_features = sum(part.width for part in parts)
-        self.updates: Sequence[Correction] = ()
+        self.adapt(())
         self._sum_over = sum_over
         # On x86 it beats torch's default by about a tenth on large layers that widen their input, and on no others.
         widens = self.out_features >= max(1024, 2 * self.in_features)
@@ -108,16 +124,36 @@ class Linear(nn.Module):
     def takes_fp8(self) -> bool:
         return False
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def adapt(self, corrections: Sequence[Correction]) -> None:
+        self.corrections = corrections
+        self.is_adapted = bool(corrections)  # apart, so that a compiled block does not depend on their number
+
+    def matrix_on(self, device: torch.device) -> Tensor:
+        return self.weight.to(device, non_blocking=True)
+
+    def multiply(self, x: Tensor | SideBySide) -> Tensor:
+        if isinstance(x, SideBySide):
+            return linear(x, self.matrix_on(x.left.device), self.bias)
         if self._suits_onednn and x.is_cpu:
             return _onednn_linear(x, self.weight, self.bias)
-        return F.linear(x, self.weight.to(x.device, non_blocking=True), self.bias)
+        return F.linear(x, self.matrix_on(x.device), self.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def correct(self, y: Tensor, x: Tensor | SideBySide) -> None:
+        """Add what LoRAs make of `x` to the product `y`."""
+        for correction in self.corrections:
+            correction.add_to(y, x)
+
+    def forward(self, x: Tensor | SideBySide) -> Tensor:
         y = self.multiply(x)
-        for update in self.updates:
-            update.add_to(y, x)
+        if not isinstance(x, FP8Rows):
+            self.correct(y, x)
         return y if self._sum_over is None else self._sum_over.all_reduce(y)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The GELU of the layer's result. It is part of the product, unless something comes between them."""
+        if ops.fuses_gelu(x) and self.bias is not None and not self.is_adapted and self._sum_over is None:
+            return ops.linear_gelu(x, self.matrix_on(x.device), self.bias)
+        return ops.activate(self(x), "gelu")
 
     def bands(self) -> Iterator[tuple[LinearPart, slice, slice]]:
         """Each run of a part's rows, with the outputs that it gives."""

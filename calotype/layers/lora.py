@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from calotype.layers.changes import Change, LowRank
-from calotype.layers.linear import Linear
+from calotype.layers.linear import Correction, Linear, SideBySide, linear
 from calotype.layers.places import Place
 from calotype.layers.shards import ShardGroup
 
@@ -31,8 +31,10 @@ class Update:
     squares: Tensor | None = None
     sum_over: ShardGroup | None = None
 
-    def add_to(self, y: Tensor, x: Tensor) -> None:
+    def add_to(self, y: Tensor, x: Tensor | SideBySide) -> None:
         """Correct the result `y` that a linear layer has made of `x`."""
+        if isinstance(x, SideBySide):
+            x = torch.cat(x, dim=1)
         adapted = y[..., self.place.outputs]
         magnitude = self.change.magnitude
         if self.change.bias is not None:
@@ -76,6 +78,49 @@ class Update:
         return 0.0 if layer.bias is None else layer.bias[self.place.outputs]
 
 
+@dataclass(frozen=True)
+class StackedLowRank:
+    """All the low-rank terms of one layer as two products: `y += scale * x @ down.T @ up.T`."""
+
+    layer: Linear
+    down: Tensor
+    up: Tensor
+    scale: float = 1.0
+    own_bytes: int = 0
+
+    @classmethod
+    def of(cls, layer: Linear, updates: Sequence[Update]) -> "StackedLowRank":
+        terms: list[Any] = [(update, term) for update in updates for term in update.change.terms]
+        update, term = terms[0]
+        if len(terms) == 1 and len(term.up) == layer.out_features:
+            return cls(layer, term.down, term.up, update.strength * term.scale)
+        down = torch.cat([term.down for _, term in terms])
+        up = down.new_zeros(layer.out_features, len(down))
+        by_term = up.split([len(term.down) for _, term in terms], dim=1)
+        for (update, term), own in zip(terms, by_term, strict=True):
+            own[update.place.outputs].add_(term.up, alpha=update.strength * term.scale)
+        return cls(layer, down, up, own_bytes=down.nbytes + up.nbytes)
+
+    def add_to(self, y: Tensor, x: Tensor | SideBySide) -> None:
+        y.view(-1, len(self.up)).addmm_(linear(x, self.down).flatten(0, -2), self.up.T, alpha=self.scale)
+
+
+def stack_low_ranks(updates: Sequence[Update]) -> tuple[list[StackedLowRank], list[Update]]:
+    """The stacks, and the updates that fit in none. In a layer with a DoRA the order matters, so it gets no stack."""
+    with_dora = {update.place.layer for update in updates if update.change.magnitude}
+    by_layer: dict[Linear, list[Update]] = {}
+    others = []
+    for update in updates:
+        layer = update.place.layer
+        terms = update.change.terms
+        is_low_rank = terms and all(isinstance(term, LowRank) for term in terms)
+        if is_low_rank and isinstance(layer, Linear) and layer not in with_dora:
+            by_layer.setdefault(layer, []).append(update)
+        else:
+            others.append(update)
+    return [StackedLowRank.of(layer, own) for layer, own in by_layer.items()], others
+
+
 def updates_of(changes: Changes, strength: float, group: ShardGroup) -> list[Update]:
     """A DoRA's lengths are measured without any other LoRA."""
     updates = []
@@ -101,17 +146,23 @@ def by_place(updates: Iterable[Update]) -> dict[Place, list[Update]]:
     return grouped
 
 
-def apply_updates(updates: Iterable[Update]) -> contextlib.ExitStack:
+def apply_updates(stacks: Iterable[StackedLowRank], updates: Iterable[Update]) -> contextlib.ExitStack:
     """Make the models compute with the updates until the result is closed. If this fails, nothing has changed.
 
     Ranks may differ in what they have applied between forwards, so nothing here may wait for another rank.
     """
     with contextlib.ExitStack() as undo:
+
+        def add_corrections(layer: Linear, *corrections: Correction) -> None:
+            undo.callback(layer.adapt, layer.corrections)
+            layer.adapt((*layer.corrections, *corrections))
+
+        for stack in stacks:
+            add_corrections(stack.layer, stack)
         for place, own in by_place(updates).items():
             layer = place.layer
             if isinstance(layer, Linear):
-                undo.callback(setattr, layer, "updates", layer.updates)
-                layer.updates = (*layer.updates, *own)
+                add_corrections(layer, *own)
             elif isinstance(layer, nn.Linear):
                 undo.enter_context(layer.register_forward_hook(functools.partial(_after_linear, own)))
             elif layer is not None:

@@ -1,17 +1,27 @@
 """Feed-forwards, and the features from which a time is embedded."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from calotype.attention import fp8_ops, ops
-from calotype.layers.linear import Activations, Linear
+from calotype.layers.linear import Activations, Linear, SideBySide
 
 
 def gelu() -> nn.Module:
     return nn.GELU(approximate="tanh")
+
+
+def activate_for(
+    reader: Linear, x: Tensor, activation: ops.Activation, other: Tensor | None = None, before: Tensor | None = None
+) -> Activations:
+    """`ops.activate` in the form that the layer `reader` takes best. Its first features are those in `before`."""
+    if reader.takes_fp8:
+        return fp8_ops.activate(x, activation, other, before)
+    x = ops.activate(x, activation, other)
+    return x if before is None else SideBySide(before, x)
 
 
 class Expansion(nn.Module):
@@ -20,15 +30,16 @@ class Expansion(nn.Module):
     def __init__(self, layer: Linear, *, gated: bool) -> None:
         super().__init__()
         self.layer = layer
-        self._activation: fp8_ops.Activation = "swiglu" if gated else "gelu"
+        self._gated = gated
 
-    def forward(self, x: Activations, reader: Linear, before: Tensor | None = None) -> Activations:
+    def forward(self, x: Any, reader: Linear, before: Tensor | None = None) -> Activations:
         """The input of the layer `reader`, whose first features are those in `before`."""
-        inner = self.layer(x)
+        if self._gated:
+            gate, value = self.layer(x).chunk(2, dim=1)
+            return activate_for(reader, gate, "silu_gate", value, before)
         if reader.takes_fp8:
-            return fp8_ops.activate(inner, self._activation, before)
-        inner = ops.swiglu(inner) if self._activation == "swiglu" else F.gelu(inner, approximate="tanh")
-        return inner if before is None else torch.cat([before, inner], dim=1)
+            return activate_for(reader, self.layer(x), "gelu", before=before)
+        return activate_for(reader, self.layer.gelu(x), "none", before=before)
 
 
 class FeedForward(nn.Module):

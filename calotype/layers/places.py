@@ -42,7 +42,7 @@ class Place:
     def held(self) -> Tensor:
         """A view of the module's memory, wherever that is now. For a packed layer it is a widened copy."""
         if isinstance(self.module, PackedLinear):
-            return self.module.widen(self.device)[self.outputs]
+            return self.module.matrix_on(self.device)[self.outputs]
         tensor = getattr(self.module, self.attribute)
         return tensor[self.outputs] if isinstance(self.module, Linear) else tensor
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from calotype.attention.plan import upload
 from calotype.segments import Position, SegmentSpec, Text
 
 
@@ -51,9 +52,16 @@ def _grid(origin: Position, spacing: Position, shape: tuple[int, ...]) -> Tensor
 
 def rope_table(positions: Tensor, axes: Sequence[int], theta: float, precision: torch.dtype) -> Tensor:
     """(cos, sin) for every pair of a head, as float32 [tokens, pairs, 2]. Axis i turns `axes[i]` of its channels."""
-    by_axis = []
-    for axis, width in enumerate(axes):
-        frequencies = 1 / theta ** (torch.arange(0, width, 2).to(precision) / width)
-        by_axis.append(positions[:, axis, None].to(precision) * frequencies)
-    angles = torch.cat(by_axis, dim=-1)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1).float()
+    pair_axes, frequencies = (upload(part, positions.device) for part in _pairs(tuple(axes), theta, precision))
+    angles = positions.to(precision).index_select(1, pair_axes).mul_(frequencies)
+    table = angles.new_empty(*angles.shape, 2, dtype=torch.float32)
+    table[..., 0] = angles.cos()
+    table[..., 1] = angles.sin_()
+    return table
+
+
+@functools.cache
+def _pairs(axes: tuple[int, ...], theta: float, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The axis and the frequency of each pair."""
+    by_axis = [1 / theta ** (torch.arange(0, width, 2).to(precision) / width) for width in axes]
+    return torch.cat([torch.full(own.shape, axis) for axis, own in enumerate(by_axis)]), torch.cat(by_axis)

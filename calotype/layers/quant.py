@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from calotype.attention import fp8_ops
+from calotype.attention import fp8_ops, ops
 from calotype.attention.fp8_ops import FP8Rows
-from calotype.layers.linear import Activations, Linear, LinearPart, WeightSlice, lengths
+from calotype.layers.linear import Activations, Linear, LinearPart, SideBySide, WeightSlice, lengths
 from calotype.layers.packing import FP8, Format, Packed
 from calotype.layers.shards import ShardGroup
 
@@ -60,16 +59,13 @@ class PackedLinear(Linear):
     @property
     def weight(self) -> Tensor | None:  # type: ignore[override]
         """A widened copy, for whoever reads a layer's weight, as some stock models do."""
-        return None if self.hides_weight else self.widen(self.codes.device)
+        return None if self.hides_weight else self.matrix_on(self.codes.device)
 
-    def widen(self, device: torch.device) -> Tensor:
+    def matrix_on(self, device: torch.device) -> Tensor:
         codes = self.codes.to(device, non_blocking=True)
         scales = self.scales.to(device)
         bands = [self._packed(band, codes, scales).widen(self.dtype) for band in self._bands]
         return bands[0] if len(bands) == 1 else torch.cat(bands)
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.widen(x.device), self.bias)
 
     def format_at(self, output: int) -> Format:
         return self._band_at(output).format
@@ -105,11 +101,16 @@ class FP8Linear(PackedLinear):
 
     @property
     def takes_fp8(self) -> bool:
-        return not self.updates  # a LoRA reads the input unrounded
+        return not self.is_adapted  # a LoRA reads the input unrounded
 
     def multiply(self, x: Activations) -> Tensor:
         if isinstance(x, FP8Rows):
             codes = self.codes.to(x.codes.device, non_blocking=True).view(FP8.dtype).view(self.out_features, -1)
             return fp8_ops.multiply(x, codes, self.scales, self.bias, self.dtype)
+        if isinstance(x, SideBySide):
+            return self.multiply(fp8_ops.activate(x.right, before=x.left))
         rows = fp8_ops.activate(x.reshape(-1, self.in_features))
         return self.multiply(rows).view(*x.shape[:-1], self.out_features)
+
+    def gelu(self, x: Activations) -> Tensor:
+        return ops.activate(self(x), "gelu")

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from calotype.attention.ops import Hidden, settle
+from calotype.attention.plan import upload
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import Attention, ForwardBatch
-from calotype.layers.blocks import Block, DoubleStreamBlock
+from calotype.layers.blocks import Block, DoubleStreamBlock, Streams
 from calotype.layers.positions import rope_table
 
 
@@ -32,6 +34,10 @@ class Transformer(nn.Module, ABC):
     """Those whose features pass `refine`, once for each prompt or list of pictures, in place of an input layer."""
     scheduled_width = 0
     """Of the vectors that `modulate_schedule` makes, if it makes any."""
+    replays = False
+    """Whether a forward depends only on the tensors of its batch and their shapes, so that it may be a CUDA graph."""
+    device = torch.device("cpu")
+    """Where it computes. The runner sets it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,6 +53,7 @@ class Transformer(nn.Module, ABC):
     def set_blocks(self, blocks: Sequence[Block]) -> None:
         """Fill `blocks` and `attention_layers` from blocks of the shared kinds."""
         blocks[-1].is_last = True
+        self.replays = True
         self.blocks = nn.ModuleList(blocks)
         self.attention_layers = {name: layer for block in blocks for name, layer in block.attention_layers.items()}
 
@@ -56,8 +63,8 @@ class Transformer(nn.Module, ABC):
         return self.head(hidden, condition, batch)
 
     def rope(self, positions: Tensor) -> Tensor:
-        """A table with an entry for each token. It is kept, as `batch.layout.rope`, while the batch is unchanged."""
-        return rope_table(positions, self.rope_axes, self.rope_theta, self.rope_precision)
+        """A table with an entry for each token, from `positions` on the CPU. It becomes `batch.layout.rope`."""
+        return rope_table(upload(positions, self.device), self.rope_axes, self.rope_theta, self.rope_precision)
 
     @abstractmethod
     def condition(self, batch: ForwardBatch) -> Any:
@@ -73,16 +80,18 @@ class Transformer(nn.Module, ABC):
     def run_blocks(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: range) -> Tensor:
         """Apply some blocks. After the model's last one, only `batch.targets` are left."""
         for by_stream, neighbours in itertools.groupby(blocks, lambda index: _goes_by_stream(self.blocks[index])):
-            if by_stream:
-                hidden = self._run_by_stream(hidden, condition, batch, neighbours)
-            else:
-                for index in neighbours:
-                    hidden = self.blocks[index](hidden, self.block_condition(condition, index), batch)
+            run = self._run_by_stream if by_stream else self._run_jointly
+            hidden = run(hidden, condition, batch, neighbours)
         return hidden
+
+    def _run_jointly(self, hidden: Hidden, condition: Any, batch: ForwardBatch, blocks: Iterable[int]) -> Tensor:
+        for index in blocks:
+            hidden = self.blocks[index](hidden, self.block_condition(condition, index), batch)
+        return settle(hidden)
 
     def _run_by_stream(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: Iterable[int]) -> Tensor:
         """The streams stay apart for as long as blocks that tell them apart follow one another."""
-        streams = batch.split(hidden)
+        streams: Streams = dict(batch.split(hidden))
         ropes = batch.split(batch.layout.rope)
         for index in blocks:
             block: Any = self.blocks[index]
@@ -91,7 +100,7 @@ class Transformer(nn.Module, ABC):
                 streams = block(streams, own, batch, ropes)
             elif block.stream in streams:
                 streams[block.stream] = block(streams[block.stream], own, batch.only(block.stream, ropes[block.stream]))
-        hidden = batch.merge(streams)
+        hidden = batch.merge({name: settle(stream) for name, stream in streams.items()})
         return batch.targets(hidden) if block.is_last else hidden
 
     def block_condition(self, condition: Any, index: int) -> Any:
@@ -120,7 +129,7 @@ def run_alone(blocks: Any, hidden: Tensor, condition: Any, rope: Tensor) -> Tens
     batch = ForwardBatch.alone(rope)
     for block in blocks:
         hidden = block(hidden, condition, batch)
-    return hidden
+    return settle(hidden)
 
 
 def _goes_by_stream(block: nn.Module) -> bool:

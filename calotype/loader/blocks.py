@@ -93,7 +93,7 @@ class BlockLoader:
     def all_heads_norm(self, pattern: str, parts: str) -> AllHeadsNorm:
         heads = self.attention.query_heads
         gains = [self.weights.weight(f"{pattern.format(part)}.weight", heads, sharded=True) for part in parts]
-        return AllHeadsNorm(gains, self.width, self.weights.group, self.eps)
+        return AllHeadsNorm(gains, self.attention, self.weights.group, self.eps)
 
     def layer_norm(self, name: str, width: int | None = None) -> LayerNorm:
         scale = self.weights.weight(f"{name}.weight", width or self.width, dtype=torch.float32, offset=-1)

@@ -14,7 +14,7 @@ from calotype.models.base.family import NativeFamily, present
 from calotype.models.base.state import DiffusionRequestState
 from calotype.request import DiffusionSamplingParams
 from calotype.runner import device as devices
-from calotype.runner.decoding import BackgroundDecoder
+from calotype.runner.background import BackgroundDecoder
 from calotype.runner.faults import describe_outputs, sentences
 from calotype.runner.residency import Residency
 

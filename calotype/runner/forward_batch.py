@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from calotype.attention import DiffusionPagedAttentionRow, FullAttentionSpans
 from calotype.attention.plan import AttentionMetadata, QuerySegment, RowKeys, upload
@@ -21,23 +22,15 @@ from calotype.runner.attention_scope import AttentionScope, LoopScope, StepScope
 from calotype.runner.kv_pool import KVPool
 from calotype.runner.packed_attention import PackedAttention, StreamRows
 from calotype.runner.parallel import Group
+from calotype.runner.pieces import Piece, TokenIndices, count_tokens, divide, fresh_pieces
 from calotype.runner.rows import Row, rows_of
-
-
-class _Piece(NamedTuple):
-    """Tokens `start` to `stop` of a segment. Rows and segments are numbered through the whole forward."""
-
-    row: int
-    segment: int
-    start: int
-    stop: int
 
 
 class _Packing(NamedTuple):
     """Everything about a forward that does not change from step to step. `pieces` has this rank's, by stream."""
 
     layout: TokenLayout
-    pieces: dict[str, list[_Piece]]
+    pieces: dict[str, list[Piece]]
     spans: FullAttentionSpans | None
     stream_rows: dict[str, StreamRows]
 
@@ -110,8 +103,7 @@ class ForwardBatchBuilder:
 
         inputs = {}
         for stream, pieces in packing.pieces.items():
-            parts = [_features(segments[piece.segment], piece) for piece in pieces]
-            inputs[stream] = parts[0] if len(parts) == 1 else torch.cat(parts)
+            inputs[stream] = _joined([_features(segments[piece.segment], piece) for piece in pieces])
         on_device = upload(np.array(times, np.float32), self._family.device)
         with self._scope(tuple(row.attention for row in rows)) as adapter:
             layout = packing.layout
@@ -121,60 +113,56 @@ class ForwardBatchBuilder:
     def _pack(
         self, rows: Sequence[Row], segments: list[Segment], slots: Sequence[int], transformer: Transformer
     ) -> _Packing:
-        fresh = _fresh_pieces(rows)
-        rank_tokens = shares(sum(piece.stop - piece.start for piece in fresh), self._group.size)
-        by_rank = _divide(fresh, rank_tokens)
+        fresh = fresh_pieces(rows)
+        rank_tokens = shares(sum(piece.length for piece in fresh), self._group.size)
+        by_rank = divide(fresh, rank_tokens)
         own = by_rank[self._group.rank]
 
         streams = list(dict.fromkeys(segments[piece.segment].stream for piece in fresh))
         if self._one_form:
             streams.sort()
         pieces = {stream: [piece for piece in own if segments[piece.segment].stream == stream] for stream in streams}
+        targets = [piece for piece in own if segments[piece.segment].target]
+        indices = TokenIndices(own, slots, self._family.device, one_form=self._one_form)
 
-        def per_token(per_segment: Sequence[int]) -> Tensor:
-            counts = torch.tensor([piece.stop - piece.start for piece in own])
-            return torch.tensor([per_segment[piece.segment] for piece in own]).repeat_interleave(counts)
-
-        def send(tensor: Tensor, needed: bool) -> Tensor | None:
-            """None for an index that would change nothing."""
-            return upload(tensor, self._family.device) if needed or self._one_form else None
-
-        numbers = {stream: number for number, stream in enumerate(streams)}
-        token_streams = per_token([numbers.get(segment.stream, 0) for segment in segments])
-        token_slots = per_token(slots)
-        targets = per_token([segment.target for segment in segments]).nonzero()[:, 0]
-        stream_tokens = {stream: (token_streams == index).nonzero()[:, 0] for index, stream in enumerate(streams)}
-        positions = torch.cat([segments[piece.segment].positions[piece.start : piece.stop] for piece in own])
-        has_slots = max(slots) > 0
-        streams_interleave = bool((token_streams.diff() < 0).any())
-        merge_order = token_streams.argsort(stable=True).argsort()
+        tables = []
+        for piece in own:
+            table = self._position_table(rows[piece.row].state, segments[piece.segment].positions, transformer)
+            tables.append(table[piece.start : piece.stop])
         layout = TokenLayout(
-            rope=upload(transformer.rope(positions), self._family.device),
-            slots=send(token_slots, has_slots),
-            stream_slots={stream: send(token_slots[tokens], has_slots) for stream, tokens in stream_tokens.items()},
-            stream_tokens={stream: upload(tokens, self._family.device) for stream, tokens in stream_tokens.items()},
-            merge_order=send(merge_order, streams_interleave),
-            target_tokens=send(targets, len(targets) < len(token_streams)),
-            target_slots=send(token_slots[targets], has_slots),
+            rope=_joined(tables),
+            slots=indices.slots(own),
+            stream_slots={stream: indices.slots(pieces[stream]) for stream in streams},
+            stream_tokens={stream: indices.tokens(pieces[stream]) for stream in streams},
+            merge_order=indices.merge_order([piece for stream in streams for piece in pieces[stream]]),
+            target_tokens=indices.selection(targets),
+            target_slots=indices.slots(targets),
             rank_tokens=rank_tokens,
-            rank_targets=[_count(share, [segment.target for segment in segments]) for share in by_rank],
+            rank_targets=[count_tokens(share, [segment.target for segment in segments]) for share in by_rank],
         )
-        stream_rows = {}
-        for name, layer in transformer.attention_layers.items():
-            if layer.stream in streams:
-                stream_rows[name] = self._stream_rows(by_rank, [segment.stream == layer.stream for segment in segments])
+        layers = transformer.attention_layers
+        by_stream = {}
+        for stream in {layer.stream for layer in layers.values()}.intersection(streams):
+            by_stream[stream] = self._stream_rows(by_rank, [segment.stream == stream for segment in segments])
+        stream_rows = {name: by_stream[layer.stream] for name, layer in layers.items() if layer.stream in by_stream}
         return _Packing(layout, pieces, _spans(rows), stream_rows)
 
-    def _stream_rows(self, by_rank: list[list[_Piece]], in_stream: Sequence[bool]) -> StreamRows:
+    def _position_table(self, state: DiffusionRequestState, positions: Tensor, transformer: Transformer) -> Tensor:
+        tables = state.position_tables.setdefault(transformer, WeakIdKeyDictionary())
+        if positions not in tables:
+            tables[positions] = upload(transformer.rope(positions), self._family.device)
+        return tables[positions]
+
+    def _stream_rows(self, by_rank: list[list[Piece]], in_stream: Sequence[bool]) -> StreamRows:
         lengths: Counter[int] = Counter()
         for piece in itertools.chain(*by_rank):
             if in_stream[piece.segment]:
-                lengths[piece.row] += piece.stop - piece.start
+                lengths[piece.row] += piece.length
         starts = itertools.accumulate(lengths.values(), initial=0)
         keys = [RowKeys(start, length, 0, 0, 0, ()) for start, length in zip(starts, lengths.values(), strict=False)]
         whole = [[QuerySegment(0, length, length, causal=False)] for length in lengths.values()]
         metadata = AttentionMetadata.of_rows(keys, whole, self._family.device)
-        return StreamRows(metadata, [_count(share, in_stream) for share in by_rank])
+        return StreamRows(metadata, [count_tokens(share, in_stream) for share in by_rank])
 
 
 def _assign_slots(segments: Sequence[Segment]) -> tuple[list[int], list[tuple[float, ...]], list[Tensor]]:
@@ -192,49 +180,15 @@ def _assign_slots(segments: Sequence[Segment]) -> tuple[list[int], list[tuple[fl
     return slots, [time for time, _ in known], vectors
 
 
-def _features(segment: Segment, piece: _Piece) -> Tensor:
+def _features(segment: Segment, piece: Piece) -> Tensor:
     assert segment.features is not None, f"a {segment.stream} segment must be computed but was not encoded"
-    if piece.stop - piece.start == segment.features.shape[0]:
+    if piece.length == segment.features.shape[0]:
         return segment.features
     return segment.features[piece.start : piece.stop]
 
 
-def _fresh_pieces(rows: Sequence[Row]) -> list[_Piece]:
-    """Whatever of each segment is not in pages."""
-    pieces = []
-    numbers = itertools.count()
-    for index, row in enumerate(rows):
-        position = row.origin
-        for segment, number in zip(row.segments, numbers, strict=False):
-            length = len(segment.positions)
-            stored = max(0, row.attention.kv_start_pos - position)
-            if stored < length:
-                pieces.append(_Piece(index, number, stored, length))
-            position += length
-        if position != row.attention.seq_len:
-            raise ValueError(f"the family gives {position} tokens where its planner stated {row.attention.seq_len}")
-    return pieces
-
-
-def _divide(pieces: Sequence[_Piece], rank_tokens: Sequence[int]) -> list[list[_Piece]]:
-    """Each rank's share of every piece. Empty shares are kept, so that all ranks see the same streams."""
-    by_rank = []
-    for first, last in itertools.pairwise(itertools.accumulate(rank_tokens, initial=0)):
-        share = []
-        offset = 0
-        for piece in pieces:
-            length = piece.stop - piece.start
-            start = piece.start + min(max(first - offset, 0), length)
-            stop = piece.start + min(max(last - offset, 0), length)
-            share.append(piece._replace(start=start, stop=stop))
-            offset += length
-        by_rank.append(share)
-    return by_rank
-
-
-def _count(pieces: Sequence[_Piece], counts: Sequence[bool]) -> int:
-    """The tokens of those `pieces` whose segment `counts`."""
-    return sum(piece.stop - piece.start for piece in pieces if counts[piece.segment])
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _spans(rows: Sequence[Row]) -> FullAttentionSpans | None:

@@ -15,6 +15,7 @@ from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.lora_files import resolve_loras
 from calotype.ipc import tensors
 from calotype.ipc.messages import Loaded
+from calotype.layers.batch import ForwardBatch
 from calotype.layers.quant import PackedLinear
 from calotype.loader.components import Loader
 from calotype.loader.lora.merge import merge_loras
@@ -31,8 +32,9 @@ from calotype.runner.kv_backend import DiffusionKVModelRunnerBackend
 from calotype.runner.kv_pool import KVPool
 from calotype.runner.parallel import RankGrid
 from calotype.runner.residency import Residency, plan_residency
-from calotype.runner.rows import Predictions, split_predictions
+from calotype.runner.rows import Predictions, Row, split_predictions
 from calotype.runner.skipping import BlockSkipper
+from calotype.runner.step_graphs import StepGraphs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,6 +56,7 @@ class DiffusionModelRunner:
     """Only a native family has this and the rest."""
     batch_builder: ForwardBatchBuilder
     block_skipper: BlockSkipper
+    _step_graphs: StepGraphs | None = None
 
     def __init__(self, od_config: DiffusionConfig, rank: int, store_path: str) -> None:
         self.od_config = od_config
@@ -116,6 +119,7 @@ class DiffusionModelRunner:
             loaded.attention_backend = kernels.attention.name
             loaded.attention_timings = kernels.timings
             loaded.fused_chains = kernels.fused_chains
+            loaded.cuda_graphs = self.residency.replays_steps and self._step_graphs is not None
             loaded.cache_roles = pool.cache_roles
             if planner.stores_kv:
                 usual, most = zip(*grid.control.gather_values(self.residency.pool_pages()), strict=True)
@@ -138,17 +142,22 @@ class DiffusionModelRunner:
         self.kv_pool = KVPool(config, self.native, attention, self.grid)
         self.batch_builder = ForwardBatchBuilder(self.native, self.kv_pool, self.grid.sequence, one_form=config.compile)
         self.block_skipper = BlockSkipper(self.batch_builder, self.grid.sequence)
+        for expert in self.native.transformers:
+            self.native[expert].device = self.device
+        if self.grid.tensor.size == self.grid.sequence.size == 1:  # ranks could not agree on a failed recording
+            self._step_graphs = StepGraphs(self.native)
         if config.compile:
             from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
 
             for expert in self.native.transformers:
-                compile_blocks(self.native[expert], lambda: bool(self.family.lora_cache.active))
+                compile_blocks(self.native[expert])
         return self.kv_pool
 
     def allocate_pool(self, num_pages: int) -> dict[str, Any] | None:
         """Replace the K/V pool. Returns its handle as plain values, if other replicas can use one."""
         if self.kv_pool is None:
             return None
+        self.family.graphs.clear()
         if self.asleep:
             self.kv_pool.postpone(num_pages)
             return None
@@ -177,8 +186,14 @@ class DiffusionModelRunner:
             targets = self.block_skipper.predict(rows, expert, transformer)
         else:
             with self.batch_builder.build(rows, transformer) as batch:
-                targets = self.grid.sequence.join(family.denoise_step(batch, expert), batch.layout.rank_targets)
+                targets = self.grid.sequence.join(self._denoise(rows, batch, expert), batch.layout.rank_targets)
         return split_predictions(rows, targets)
+
+    def _denoise(self, rows: Sequence[Row], batch: ForwardBatch, expert: str) -> Tensor:
+        graphs = self._step_graphs if self.residency.replays_steps else None
+        if graphs and graphs.suits(batch, expert) and not any(row.writes_pages for row in rows):
+            return graphs.run(batch, expert)
+        return self.native.denoise_step(batch, expert)
 
     def decode(self, state: DiffusionRequestState) -> Decoded:
         return self.native.post_decode(state)
@@ -251,6 +266,7 @@ class DiffusionModelRunner:
         self.asleep = True
         self.family.clear_caches()
         self.family.lora_cache.clear()
+        self.family.graphs.clear()
         if self.kv_pool is not None:
             self.kv_pool.release()
             self.batch_builder.forget()

@@ -59,6 +59,23 @@ class PackedAttention:
         own = self.group.rank
         self.adapter.store(layer, self._by_rank(layer, key)[own], self._by_rank(layer, value)[own])
 
+    def prepared(self, layer: str) -> AttentionMetadata:
+        """What a layer attends over, with its kernels' inputs made. For a rank that holds all tokens."""
+        own = self.adapter.layers[layer]
+        if layer in self.stream_rows:
+            metadata = self.stream_rows[layer].metadata
+        else:
+            metadata = self.adapter.metadata_of(layer, self.spans)
+        if metadata.kernel_inputs is None:
+            if metadata.fault:
+                raise ValueError(f"{layer}: {metadata.fault}")
+            cache = own.bound_cache()
+            tokens = sum(row.query_len for row in metadata.rows)
+            query = cache.new_empty(tokens, own.num_heads, own.head_size)
+            key = None if metadata.cross else query[:, : own.num_kv_heads]
+            metadata.kernel_inputs = own.impl.prepare(query, key, cache, metadata)
+        return metadata
+
     def _by_rank(self, layer: str, heads: Tensor, *, is_query: bool = False) -> Sequence[Tensor]:
         """The ranks' shares may differ by one K/V head, with its group of query heads."""
         own = self.adapter.layers[layer]

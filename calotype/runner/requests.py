@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from calotype.ipc import cuda, tensors
 from calotype.ipc.messages import Message, StepDone, StepProgress
 from calotype.models.base.state import DiffusionRequestState
@@ -87,6 +89,10 @@ class StepReport:
         self.step_id = output.step_id
         self.entries: dict[str, RunnerOutput] = {}
         self.forwards = 0
+        self.decoding: list[DiffusionRequestState] = []
+        """The requests whose decode is left to the background."""
+        self.previewing: dict[DiffusionRequestState, Tensor | None] = {}
+        """Those whose progress is left to it, each with its prediction if a preview is due."""
 
     def finish(self, state: DiffusionRequestState, result: DiffusionOutput) -> None:
         self.entries[state.request_id] = RunnerOutput(state.request_id, None, True, result)
@@ -111,11 +117,12 @@ class StepReport:
             output.total_steps = total_steps
             self._send(StepProgress(state.request_id, output))
 
-    def send(self, loads: Mapping[str, bool], decoding: Iterable[DiffusionRequestState] = ()) -> None:
-        """`loads` are the K/V transfers that have ended, and `decoding` the requests left to the background."""
+    def send(self, loads: Mapping[str, bool]) -> None:
+        """`loads` are the K/V transfers that have ended."""
         if self._runner.grid.is_leader:
             ids = self._output.scheduled_request_ids
             entries = BatchRunnerOutput([self.entries[request_id] for request_id in ids if request_id in self.entries])
             seconds = time.perf_counter() - self._started
-            decoding_ids = [state.request_id for state in decoding]
-            self._send(StepDone(self.step_id, entries, self.forwards, seconds, dict(loads), decoding_ids))
+            decoding = [state.request_id for state in self.decoding]
+            previewing = [state.request_id for state in self.previewing]
+            self._send(StepDone(self.step_id, entries, self.forwards, seconds, dict(loads), decoding, previewing))

@@ -6,6 +6,8 @@ from collections.abc import Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
 from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.inputs.planner import Planner
@@ -26,6 +28,7 @@ from calotype.runner.parallel import Group
 logger = get_logger(__name__)
 
 _FIRST_SURPLUS = 0.05  # of the budget
+_ROOM_TO_RECORD = 0.05  # of the budget, which is several times what a graph takes
 _NAMED_OFFLOADS = ("encoders", "blocks")
 
 
@@ -42,6 +45,11 @@ class Residency:
     def streams_encoders(self) -> bool:
         return False
 
+    @property
+    def replays_steps(self) -> bool:
+        """Whether CUDA graphs are on, and the transformers' weights stay where a graph would look for them."""
+        return False
+
     def pool_pages(self) -> tuple[int | None, int]:
         """The pool's usual size, if the plan settles it, and the size to which offload lets it grow."""
         return None, 0
@@ -56,7 +64,7 @@ class Residency:
         """Start fetching the weights that have room again. Call between forwards, once the pool has its size."""
 
     def give_way(self, request_id: str) -> bool:
-        """For a request that has run out of memory in spite of the plan. Returns whether more weights have left."""
+        """For a request that has run out of memory in spite of the plan. Returns whether anything has left."""
         return False
 
     def set_aside(self) -> AbstractContextManager[None]:
@@ -158,6 +166,17 @@ class _NativeResidency(_PlannedResidency):
         self._loras = family.lora_cache
         self._offloader = Offloader(movable_in(family), Uploader(family.device))
         self._offloader.apply(self._first.placement)
+        self._graphs = family.graphs
+        self._graphs.has_room = lambda: self._spare_bytes() >= _ROOM_TO_RECORD * self._first.budget
+        self._graphs.replays_encoders = lambda: self._config.cuda_graphs and not self._offloader.bytes_on_host()
+
+    def figures(self) -> dict[str, Any]:
+        return super().figures() | {"predicted_peak_bytes": self._plan.peak + self._graphs.held_bytes()}
+
+    @property
+    def replays_steps(self) -> bool:
+        placement = self._plan.placement
+        return self._config.cuda_graphs and not placement.streamed and not placement.swaps_experts
 
     @property
     def streams_encoders(self) -> bool:
@@ -177,6 +196,8 @@ class _NativeResidency(_PlannedResidency):
         self.refit()
 
     def refit(self) -> None:
+        if len(self._graphs) and self._spare_bytes() < 0:  # graphs go before any weight does
+            self._graphs.clear()
         if self._config.offload != "auto":
             return
         plan = self._plan_for(self._workloads.values()) if self._workloads else self._first
@@ -191,6 +212,10 @@ class _NativeResidency(_PlannedResidency):
 
     def give_way(self, request_id: str) -> bool:
         """Later requests of the same size get that room from their start."""
+        if len(self._graphs):
+            self._graphs.clear()
+            torch.cuda.empty_cache()
+            return True
         workload = self._workloads.get(request_id)
         if workload is None or self._config.offload != "auto" or self._pool_pages > self._planned_pages([workload]):
             return False
@@ -210,11 +235,19 @@ class _NativeResidency(_PlannedResidency):
 
     def _plan_for(self, workloads: Collection[Workload]) -> MemoryPlan:
         forecast = self._forecast
-        surplus = max(self._surpluses.get(workload.size, 0) for workload in workloads)
-        work = forecast.work.bytes_for(workloads) + self._loras.held_bytes() + surplus
         pool = self._planned_pages(workloads) * forecast.page_bytes
-        plan = plan_memory(forecast.footprint, "auto", self._first.budget, pool, work)
+        plan = plan_memory(forecast.footprint, "auto", self._first.budget, pool, self._work_for(workloads))
         return dataclasses.replace(plan, pool=self._pool_pages * forecast.page_bytes)
+
+    def _work_for(self, workloads: Collection[Workload]) -> int:
+        surplus = max(self._surpluses.get(workload.size, 0) for workload in workloads)
+        return self._forecast.work.bytes_for(workloads) + self._loras.held_bytes() + surplus
+
+    def _spare_bytes(self) -> int:
+        """What the budget has left beside the weights, the pool, the graphs and the requests that are here."""
+        held = self._plan.placement.on_gpu + self._pool_pages * self._forecast.page_bytes + self._graphs.held_bytes()
+        work = self._work_for(self._workloads.values()) if self._workloads else 0
+        return self._first.budget - held - work
 
     def _planned_pages(self, workloads: Collection[Workload]) -> int:
         """In an engine that started without offload, the pool gives up its room before any weights move."""
@@ -227,6 +260,7 @@ class _NativeResidency(_PlannedResidency):
         more = plan.placement.on_host - self._offloader.bytes_on_host()
         if more > 0 and (shortage := host_shortage(more + HOST_MARGIN, host.host_memory().available)):
             return shortage
+        self._graphs.clear()
         try:
             self._offloader.apply(plan.placement)
         except OSError as error:

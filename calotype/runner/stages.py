@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from calotype.models.base.state import DiffusionRequestState, consume_pipeline_stage_durations, merge_stage_durations
 from calotype.runner import device as devices
-from calotype.runner.decoding import BackgroundDecoder
+from calotype.runner.background import BackgroundDecoder
 from calotype.runner.faults import Fault
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.parallel import CollectiveError, OutOfStepError

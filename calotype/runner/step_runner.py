@@ -13,6 +13,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import RunnerOutput
 from calotype.runner import decoding
 from calotype.runner import device as devices
+from calotype.runner.background import BackgroundDecoder
 from calotype.runner.decode_check import DecodeCheck
 from calotype.runner.faults import Fault
 from calotype.runner.guidance import branches_of
@@ -42,7 +43,7 @@ class StepRunner:
         self._is_cancelled = is_cancelled
         self._requests = RequestTable(runner)
         self._connector = KVConnector(runner.kv_backend, runner.grid, runner.read_pages)
-        self._background = decoding.BackgroundDecoder(runner, send)
+        self._background = BackgroundDecoder(runner, send)
         self._stages = StageGuard(runner, self._background)
         self._decode_check = DecodeCheck(runner.native, runner.residency)
         self._pages_owed: int | None = None  # the size of a pool that the scheduler counts on and is still to be made
@@ -61,15 +62,17 @@ class StepRunner:
                 self._make_room(output, new)
             has_pool = self._provide_pool(output, new, report)
             loads = self._connector.advance(output)
-            deferred = self._compute(output, new, report) if has_pool else []
-        report.send(loads, deferred)
+            if has_pool:
+                self._compute(output, new, report)
+        report.send(loads)
         if self._grid.is_leader:
-            for state in deferred:
+            for state, prediction in report.previewing.items():
+                self._background.submit_progress(state, prediction)
+            for state in report.decoding:
                 self._background.submit(output.step_id, state)
         self._requests.release(report.entries.values())
 
-    def _compute(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> list[State]:
-        """Returns the requests whose decode is left for the background."""
+    def _compute(self, output: DiffusionSchedulerOutput, new: list[State], report: StepReport) -> None:
         for state, data in zip(new, output.scheduled_new_reqs, strict=True):
             assert data.diffusion_kv_metadata is not None
             self._install_pages(state, data.diffusion_kv_metadata)
@@ -81,14 +84,12 @@ class StepRunner:
         # An output that was sent ahead may still name a request that has since failed.
         scheduled = map(self._runner.states.get, output.scheduled_request_ids)
         states = [state for state in scheduled if state is not None and not report.is_finished(state.request_id)]
-        deferred = []
         if states and self._runner.od_config.step_execution and self._requests[states[0].request_id].use_step_execution:
-            deferred = self._step(states, report, may_defer=True)
+            self._step(states, report, may_defer=True)
         elif states:
             self._run_whole(states, report)
         if new and self._runner.od_config.data_parallel_size > 1:
             self._wait_for_device()  # once this output is answered, other replicas may copy the new pages
-        return deferred
 
     # Pages.
 
@@ -171,8 +172,8 @@ class StepRunner:
 
     # Denoise.
 
-    def _step(self, states: Sequence[State], report: StepReport, *, may_defer: bool) -> list[State]:
-        """One denoising step for each request. Returns those whose decode is left for the background."""
+    def _step(self, states: Sequence[State], report: StepReport, *, may_defer: bool) -> None:
+        """One denoising step for each request. With `may_defer`, large decodes and previews go to the background."""
         by_expert: dict[str, list[State]] = {}
         for state in states:
             by_expert.setdefault(self._family.expert(state), []).append(state)
@@ -189,21 +190,23 @@ class StepRunner:
         stepped = self._stages.each(list(branches), "denoise", update_latents, report)
         peak = devices.take_peak_mb(self._runner.device)
         due = []
-        deferred = []
         for state in stepped:
             state.peak_memory_mb = max(state.peak_memory_mb, peak)
             report.entries[state.request_id] = RunnerOutput(state.request_id, state.step_index)
             every = state.sampling.preview_every
-            if not state.denoise_completed:
-                if every and (state.step_index - state.sampling.step_index) % every == 0:
-                    due.append(state)
-            elif may_defer and decoding.is_large_decode(state):
-                deferred.append(state)
-            else:
+            is_completed = state.denoise_completed
+            has_preview = every and not is_completed and (state.step_index - state.sampling.step_index) % every == 0
+            if not (every or is_completed):
+                continue
+            if may_defer and decoding.is_large_decode(state):
+                if every:
+                    report.previewing[state] = predictions[state] if has_preview else None
+                if is_completed:
+                    report.decoding.append(state)
+            elif is_completed or has_preview:
                 due.append(state)
         if due:
             self._decode(due, predictions, report)
-        return deferred
 
     def _predict(
         self, states: Sequence[State], report: StepReport, *, last_try: bool = False

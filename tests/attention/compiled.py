@@ -125,7 +125,7 @@ def chains():
         for seed in range(3):
             for name, arguments in random_arguments(seed, torch.bfloat16).items():
                 getattr(ops, name)(*arguments)
-    assert len(kernels) == 15
+    assert len(kernels) == 24
     assert all(inspect(kernel).spilled_bytes == 0 for kernel in kernels)
     x = torch.zeros(5, 64, dtype=torch.bfloat16)
     with compiling_for(90) as kernels:

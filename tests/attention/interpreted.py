@@ -5,6 +5,7 @@ import tempfile
 import warnings
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from calotype.attention import fp8_checks, fp8_ops, ops, select_backend, tuning
 from calotype.attention.cudnn_backend import CudnnBackend
@@ -59,16 +60,19 @@ def _fp8_chains(first_seed, last_seed):
             fp8_ops.use_triton(True)
             fused = chain(*arguments)
             fp8_ops.use_triton(False)
-            wide = [
-                value.float() if torch.is_tensor(value) and value.is_floating_point() else value for value in arguments
-            ]
-            plain = chain(*wide)
+            plain = chain(*tree_map_only(torch.Tensor, _in_float32, arguments))
+            if chain is fp8_ops.settle_and_norm:
+                fused, plain = fused[1], plain[1]
             torch.testing.assert_close(fused.scales, plain.scales, rtol=1e-5, atol=0)
             steps = (fused.codes.view(torch.uint8).int() - plain.codes.view(torch.uint8).int()).abs()
             steps[(fused.codes.float() == 0) & (plain.codes.float() == 0)] = 0
             assert steps.max() <= 1 and steps.float().mean() < 1e-3
             assert fused.codes.float().abs().amax(1).unique().tolist() in ([448], [0, 448])
     assert fp8_checks.use_checked_chains(CPU, torch.bfloat16)
+
+
+def _in_float32(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def edge_cases():

@@ -78,7 +78,7 @@ def widened_state(model):
     for path, layer in model.named_modules():
         if isinstance(layer, PackedLinear):
             del state[f"{path}.codes"], state[f"{path}.scales"]
-            state[f"{path}.weight"] = layer.widen(CPU)
+            state[f"{path}.weight"] = layer.matrix_on(CPU)
     return state
 
 

@@ -1,6 +1,7 @@
 """The simulated card: its memory, its clock, and a log of what it was asked to do."""
 
 import sys
+import threading
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ HOST_VARIABLE = "SIMGPU_HOST_GIB"
 _BYTES_PER_ADVERTISED_GB = 81_079 * 2**20 / 80  # what an H100 "80GB" really offers
 _CONTEXT_BYTES = 700 * 2**20
 _ALIGNMENT = 512
-_OWN_FILES = ("card.py", "dispatch.py", "runtime.py")
+_OWN_FILES = ("card.py", "dispatch.py", "graphs.py", "runtime.py")
 
 # The clock serves only code that times kernels. These rates are assumptions, near those published for an H100.
 _FLOPS_PER_SECOND = {"gemm": 720e12, "fp8 gemm": 1224e12, "conv": 400e12, "sdpa": 620e12, "triton attention": 480e12}
@@ -31,6 +32,12 @@ class Kernel(NamedTuple):
     name: str
     flops: int
     bytes: int
+
+
+class Replay(NamedTuple):
+    """One launch of a CUDA graph."""
+
+    kernels: list[Kernel]
 
 
 class Wait(NamedTuple):
@@ -60,8 +67,9 @@ class Card:
     pinned: dict[int, int] = field(default_factory=dict)  # the lengths of registered host memory, by address
     most_pinned: int = 0
     rates: dict[str, float] = field(default_factory=lambda: dict(_FLOPS_PER_SECOND))
-    log: list[Kernel | Wait | Mark] = field(default_factory=list)
+    log: list[Kernel | Replay | Wait | Mark] = field(default_factory=list)
     triton_forms: set[str] = field(default_factory=set)  # each would have been compiled when it was first launched
+    recording_threads: dict = field(default_factory=dict)  # the graph that each is recording
     _storages: set[int] = field(default_factory=set)
 
     def set_size(self, advertised_gb):
@@ -70,6 +78,17 @@ class Card:
     @property
     def free_bytes(self):
         return self.total_bytes - _CONTEXT_BYTES - self.reserved
+
+    @property
+    def recording(self):
+        return self.recording_threads.get(threading.get_ident())
+
+    @recording.setter
+    def recording(self, graph):
+        if graph is None:
+            del self.recording_threads[threading.get_ident()]
+        else:
+            self.recording_threads[threading.get_ident()] = graph
 
     def hold(self, storage):
         """Count `storage` against the card's memory for as long as it lives."""
@@ -80,8 +99,10 @@ class Card:
         if self.allocated + size > self.total_bytes - _CONTEXT_BYTES:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / GIB:.2f} GiB (simulated)")
         self._storages.add(key)
-        self.streams.allocate(key)
+        self.streams.allocate(key, self.streams.default if self.recording else self.streams.current)
         self.allocated += size
+        if self.recording:
+            self.recording.allocate(storage)
         self.reserved = max(self.reserved, self.allocated)
         self.peak = max(self.peak, self.allocated)
         self.highest = max(self.highest, self.allocated)
@@ -107,6 +128,10 @@ class Card:
         self.log.append(kernel)
         self.streams.current.clock.seconds += self._seconds_for(kernel)
 
+    def replay(self, kernels):
+        self.log.append(Replay(kernels))
+        self.streams.current.clock.seconds += sum(map(self._seconds_for, kernels))
+
     def _seconds_for(self, kernel):
         arithmetic = kernel.flops / self.rates[kernel.kind] if kernel.flops else 0
         bandwidth = _UPLOADED_BYTES_PER_SECOND if kernel.kind == "upload" else _BYTES_PER_SECOND
@@ -114,6 +139,8 @@ class Card:
 
     def wait(self, cause, clock=None):
         """For the work of `clock`, or else for the current stream's."""
+        if self.recording:
+            self.recording.refuse(f"waiting for {cause}")
         self.streams.host.catch_up(clock or self.streams.current.clock)
         frame = sys._getframe()
         while frame.f_back and _is_plumbing(Path(frame.f_code.co_filename)):
@@ -134,13 +161,19 @@ class Card:
             elif isinstance(entry, Wait):
                 totals["waits"].append(f"{entry.cause} in {entry.place}")
             else:
-                totals["kernels"] += 1
-                totals["copying" if entry.kind == "upload" else "computing"] += self._seconds_for(entry)
-                totals["flops"][entry.kind] = totals["flops"].get(entry.kind, 0) + entry.flops
-                totals["bytes"][entry.kind] = totals["bytes"].get(entry.kind, 0) + entry.bytes
+                totals["launches"] += 1
+                totals["replays"] += isinstance(entry, Replay)
+                for kernel in entry.kernels if isinstance(entry, Replay) else [entry]:
+                    self._count(kernel, totals)
         highest, self.highest = self.highest, self.allocated
         races, self.streams.races = self.streams.races, []
         return {"stages": stages, "peak_bytes": highest, "races": races}
+
+    def _count(self, kernel, totals):
+        totals["kernels"] += 1
+        totals["copying" if kernel.kind == "upload" else "computing"] += self._seconds_for(kernel)
+        totals["flops"][kernel.kind] = totals["flops"].get(kernel.kind, 0) + kernel.flops
+        totals["bytes"][kernel.kind] = totals["bytes"].get(kernel.kind, 0) + kernel.bytes
 
 
 def storage_key(tensor):
@@ -154,6 +187,8 @@ def _new_stage(name, seconds):
         "copying": 0,
         "computing": 0,
         "kernels": 0,
+        "launches": 0,
+        "replays": 0,
         "flops": {},
         "bytes": {},
         "waits": [],
@@ -176,7 +211,7 @@ def steady_step(stages):
 
     counts = {
         "kernels_per_step": kernels,
-        "launches_per_step": kernels,  # the host launches every kernel itself, as nothing replays a graph
+        "launches_per_step": sum(stage["launches"] for stage in chosen),
         "host_waits_per_step": len(waits),
         "host_waits": waits,
         "memory_bound_gb_per_step": round(total("bytes", "memory") / 1e9, 2),

@@ -55,6 +55,8 @@ def kernel_of(func, args, kwargs, inputs, result, outputs):
     if operator in ATTENTION_OPERATORS:
         query, key = args[:2]
         kind, flops = "sdpa", 4 * query.numel() * key.shape[-2]
+    elif operator in (aten.addmm_, aten._addmm_activation):
+        kind, flops = "gemm", 2 * args[1].numel() * args[2].shape[1]
     elif operator in _flop_formulas():
         kind = _KINDS.get(operator, "gemm")
         flops = _flop_formulas()[operator](*args, **kwargs, out_val=result)

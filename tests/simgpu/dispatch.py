@@ -128,12 +128,15 @@ def dispatch(func, args, kwargs):
         return result
     kernel = kernel_of(func, args, kwargs, inputs, result, _tensors_in(result))
     if not func._schema.is_mutable:
-        changed = _map_tensors(result, lambda tensor: SimTensor(tensor, device))
+        changed = map_tensors(result, lambda tensor: SimTensor(tensor, device))
     else:
         changed = kwargs["out"] if "out" in kwargs else args[0]
         if torch.Tag.inplace_view in func.tags:
             torch.utils.swap_tensors(changed, SimTensor(result, device))
-    if kernel:
+    if kernel and card.recording:
+        results = [] if func._schema.is_mutable else _tensors_in(changed)
+        card.recording.add(kernel, functools.partial(_compute_again, func), args, tuple(kwargs.items()), results)
+    elif kernel:
         reads = [tensor for tensor in on_gpu if tensor is not changed]
         card.run(kernel, reads, _tensors_in(changed))
         if kernel.kind == "upload" and not _is_non_blocking(args, kwargs):
@@ -221,16 +224,27 @@ def _compute(func, args, kwargs, on_gpu, device):
     return _call(func, args, kwargs, CPU, lambda tensor: tensor)
 
 
+def _compute_again(func, args, kwargs, results):
+    """For a graph's replay, whose tensors are all on the host."""
+    computed = _call(func, args, dict(kwargs), CPU, lambda tensor: tensor)
+    for result, values in zip(results, _tensors_in(computed), strict=False):
+        if not values.is_meta:
+            result.copy_(values)
+
+
 def _call(func, args, kwargs, device, convert):
     def unwrap(tensor):
         return convert(tensor.held if isinstance(tensor, SimTensor) else tensor)
 
-    args = _map_tensors(args, unwrap)
-    kwargs = {name: _map_tensors(value, unwrap) for name, value in kwargs.items()}
+    args = map_tensors(args, unwrap)
+    kwargs = {name: map_tensors(value, unwrap) for name, value in kwargs.items()}
     if kwargs.get("device") is not None:
         kwargs["device"] = device
     if func.overloadpacket in attention.OPERATORS:
         return attention.attend(func, *args, **kwargs)
+    if func.overloadpacket is aten._addmm_activation:  # on CUDA, its GELU is the tanh form
+        assert kwargs == {"use_gelu": True}
+        return aten.gelu(aten.addmm(*args), approximate="tanh")
     return func(*args, **kwargs)
 
 
@@ -247,8 +261,8 @@ def _call_without_values(func, args, kwargs):
     key = (func, _layout_of(args), _layout_of(tuple(kwargs.items())))
     if key not in _known_results:
         result = _call(func, args, kwargs, META, lambda tensor: tensor.to(META))
-        _known_results[key] = _map_tensors(result, _blank_like)
-    return _map_tensors(_known_results[key], _blank_like)
+        _known_results[key] = map_tensors(result, _blank_like)
+    return map_tensors(_known_results[key], _blank_like)
 
 
 def _layout_of(value):
@@ -288,12 +302,12 @@ def _tensors_in(value):
     return []
 
 
-def _map_tensors(value, convert):
+def map_tensors(value, convert, kind=torch.Tensor):
     """Several times faster than torch's `tree_map`, and this runs for every operator."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, kind):
         return convert(value)
     if isinstance(value, list):
-        return [_map_tensors(item, convert) for item in value]
+        return [map_tensors(item, convert, kind) for item in value]
     if isinstance(value, tuple):
-        return tuple(_map_tensors(item, convert) for item in value)
+        return tuple(map_tensors(item, convert, kind) for item in value)
     return value

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from calotype.attention import ops, select_backend, tuning
 from calotype.attention.samples import AttentionShape
@@ -79,11 +80,14 @@ def fallbacks():
 
     x = torch.ones(3, 8, device=GPU)
     assert tuning.use_checked_chains(TINY, GPU)
-    assert kernels_of(lambda: ops.swiglu(x)) == ["_swiglu"]
-    for name in ("norm_modulate", "gated_residual", "swiglu", "norm_rope"):
-        right = getattr(triton_ops, name)
+    assert kernels_of(lambda: ops.swiglu(x)) == ["activate"]
+
+    def off_by_a_hundredth(right):
+        return lambda *arguments: tree_map(lambda result: 1.01 * result, right(*arguments))
+
+    for name in ("settle", "settle_and_norm", "activate", "norm_rope"):
         with (
-            mock.patch.object(triton_ops, name, lambda *arguments, right=right: 1.01 * right(*arguments)),
+            mock.patch.object(triton_ops, name, off_by_a_hundredth(getattr(triton_ops, name))),
             pytest.warns(RuntimeWarning, match="not using the fused chains"),
         ):
             assert not tuning.use_checked_chains(TINY, GPU)

@@ -1,6 +1,5 @@
 """Triton launches on the simulated card. Each is checked and counted and, with values, run by the interpreter."""
 
-import dataclasses
 import inspect
 
 import torch
@@ -12,25 +11,34 @@ from tests.simgpu.card import Kernel, card
 from tests.simgpu.costs import bytes_of
 from tests.simgpu.dispatch import SimTensor
 
-_RESULTS = ("output", "codes", "scales")
+_RESULTS = ("output", "scales", "total")
 _LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
 
 
 def intercept():
     interpret = InterpretedFunction.run
 
-    def run_with_values(function, *args, grid, **options):
-        _launch(function.fn, args, grid)
-        return interpret(function, *map(_on_the_host, args), grid=grid, **options)
+    def run(function, *args, grid, **options):
+        # A descriptor's tensor is taken out of it, so that a graph sees its address.
+        tensors = [value.base if isinstance(value, TensorDescriptor) else value for value in args]
+        tiles = [value.block_shape if isinstance(value, TensorDescriptor) else None for value in args]
 
-    def run_without_values(function, *args, grid, **options):
-        _launch(function.fn, args, grid)
+        def compute(*values):
+            interpret(function, *map(_on_the_host, values, tiles), grid=grid, **options)
 
-    InterpretedFunction.run = run_with_values
-    triton.JITFunction.run = run_without_values
+        kernel, reads, writes = _launch(function.fn, args, grid)
+        if card.recording:
+            card.recording.add(kernel, compute, *tensors)
+            return
+        card.run(kernel, reads, writes)
+        if card.has_values:
+            compute(*tensors)
+
+    InterpretedFunction.run = triton.JITFunction.run = run
 
 
 def _launch(function, args, grid):
+    """The kernel, with the tensors that it reads and those that it writes."""
     parameters = inspect.signature(function).parameters
     arguments = dict(zip(parameters, args, strict=True))
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
@@ -41,16 +49,15 @@ def _launch(function, args, grid):
     form = [_compiled_as(value, parameters[name]) for name, value in arguments.items()]
     card.triton_forms.add(f"{function.__name__}({', '.join(form)})")
 
-    written = [arguments[name] for name in _RESULTS if name in arguments]
+    written = [arguments[name] for name in _RESULTS if arguments.get(name) is not None]
     if function.__name__ == "paged_attention":
-        card.run(_attention(arguments), tensors, written)
-    elif function.__name__ == "store_kv":
-        card.run(Kernel("memory", "store_kv", 0, 4 * arguments["count"] * bytes_of(arguments["key"][0])), tensors)
-    elif function.__name__ == "_norm_rope":  # which may write only some tokens of its output
-        read = sum(bytes_of(tensor) for tensor in tensors if tensor is not arguments["output"])
-        card.run(Kernel("memory", "_norm_rope", 0, read + bytes_of(arguments["x"])), tensors, written)
-    else:
-        card.run(Kernel("memory", function.__name__, 0, sum(map(bytes_of, tensors))), tensors, written)
+        return _attention(arguments), tensors, written
+    size = sum(map(bytes_of, tensors))
+    if function.__name__ == "store_kv":
+        size = 4 * arguments["count"] * bytes_of(arguments["key"][0])
+    elif function.__name__ == "norm_rope":  # which may write only some tokens of its output
+        size += bytes_of(arguments["x"]) - bytes_of(arguments["output"])
+    return Kernel("memory", function.__name__, 0, size), tensors, written
 
 
 def _compiled_as(value, parameter):
@@ -73,7 +80,6 @@ def _attention(arguments):
     return Kernel("triton attention", "paged_attention", flops, passes * int(queries.sum()) * bytes_of(token))
 
 
-def _on_the_host(value):
-    if isinstance(value, TensorDescriptor):
-        return dataclasses.replace(value, base=value.base.held)
-    return value.held if isinstance(value, SimTensor) else value
+def _on_the_host(value, tile):
+    value = value.held if isinstance(value, SimTensor) else value
+    return value if tile is None else TensorDescriptor.from_tensor(value, tile)

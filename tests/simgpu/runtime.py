@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from tests.simgpu import graphs
 from tests.simgpu.card import SIZE_VARIABLE, Kernel, card
 from tests.simgpu.dispatch import SimMode, SimTensor, cuda_generators, keeps_values
 from tests.simgpu.streams import Clock
@@ -151,7 +152,7 @@ def _replace_cuda_functions():
         "_lazy_init": constant(None),
         "is_available": constant(True),
         "is_bf16_supported": constant(True),
-        "is_current_stream_capturing": constant(False),
+        "is_current_stream_capturing": lambda: card.recording is not None,
         "manual_seed_all": constant(None),
         "device_count": constant(_DEVICE_COUNT),
         "get_device_name": constant("Simulated GPU"),
@@ -170,11 +171,15 @@ def _replace_cuda_functions():
         "memory_reserved": lambda device=None: card.reserved,
         "max_memory_allocated": lambda device=None: card.peak,
         "reset_peak_memory_stats": card.reset_peak,
-        "empty_cache": card.empty_cache,
+        "empty_cache": graphs.empty_cache,
+        "CUDAGraph": graphs.CUDAGraph,
+        "graph_pool_handle": graphs.new_pool_handle,
+        "memory_snapshot": graphs.memory_snapshot,
     }
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
     torch._C._cuda_clearCublasWorkspaces = constant(None)
+    torch._C._cuda_endAllocateToPool = graphs.end_allocating_to_pool
 
 
 def _register_device_guard():

@@ -84,9 +84,8 @@ class Streams:
         for queue in self.queues:
             self.host.catch_up(queue.clock)
 
-    def allocate(self, key):
+    def allocate(self, key, queue):
         """Torch hands out memory that earlier kernels of the same stream may still be using."""
-        queue = self.current
         self._histories[key] = _History(queue, (queue.number, queue.advance()))
 
     def record(self, key):
@@ -107,15 +106,15 @@ class Streams:
         for key in reads:
             history = self._histories[key]
             if not queue.is_after(*history.written):
-                self._fail(f"{kernel} reads memory that another stream may still be writing")
+                self.fail(f"{kernel} reads memory that another stream may still be writing")
             history.read[queue.number] = count
         for key in writes:
             history = self._histories[key]
             if not all(itertools.starmap(queue.is_after, (history.written, *history.read.items()))):
-                self._fail(f"{kernel} overwrites memory that another stream may still be using")
+                self.fail(f"{kernel} overwrites memory that another stream may still be using")
             history.written = (queue.number, count)
             history.read = {}
 
-    def _fail(self, race):
+    def fail(self, race):
         self.races.append(race)
         raise RaceError(f"{race} (simulated)")

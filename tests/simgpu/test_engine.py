@@ -61,7 +61,7 @@ def test_pictures_are_diffusers_alone_cached_and_together(engine, model):
     assert engine.stats()["prefix_hit_tokens"] > 0
 
     def chains(forms):
-        return [form.partition("(")[2].split(", ")[:-2] for form in forms[0] if form.startswith("_")]
+        return [form.partition("(")[2].split(", ")[:-2] for form in forms[0] if not form.startswith(("paged", "store"))]
 
     # The interpreter's tiles, the last two arguments, follow the size of the input. A GPU's do not.
     assert all(form in chains(compiled) for form in chains(engine.collective_rpc("triton_forms")))

@@ -1,8 +1,9 @@
 """The LoRAs that a worker has loaded, and which of them are in effect."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from calotype.config import is_encoder
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.lora_files import fingerprint
-from calotype.layers.lora import Changes, Update, apply_updates, updates_of
+from calotype.layers.lora import Changes, StackedLowRank, Update, apply_updates, stack_low_ranks, updates_of
 from calotype.loader.components import Loader
 from calotype.loader.layouts import table_of
 from calotype.loader.lora.converter import Converter
@@ -21,6 +22,7 @@ from calotype.loader.lora.reading import LoRA, read_lora
 from calotype.request import LoRAFile
 
 _LONGEST_CAUSE = 1000
+_KEPT_MIXES = 4
 
 
 @dataclass
@@ -28,8 +30,15 @@ class _Held:
     changes: Changes
     warnings: list[str]
     adapts_encoders: bool
-    last_updates: dict[float, list[Update]] = field(default_factory=dict)
-    """At the scale that it last had. A DoRA's take a pass over all its layers' weights to make."""
+
+
+@dataclass
+class _Mix:
+    """Some files at their scales, ready to apply. Stacks take memory, and a DoRA a pass over its layers' weights."""
+
+    number: int
+    stacks: list[StackedLowRank]
+    updates: list[Update]
 
 
 class LoRACache:
@@ -50,11 +59,16 @@ class LoRACache:
         self._models: dict[str, Adaptable] = {}
         self._loaded: LRUCache[tuple[str, str | None], _Held] = LRUCache(loader.config.max_loras)
         self._sizes: dict[tuple[str, str | None], int] = {}  # apart, because reading `_loaded` counts as a use
+        self._mixes: LRUCache[tuple[LoRAFile, ...], _Mix] = LRUCache(_KEPT_MIXES)
+        self._mix_sizes: dict[tuple[LoRAFile, ...], int] = {}
+        self._mix_numbers = itertools.count(1)
         self._applied = contextlib.ExitStack()
         self._warnings: list[str] = []
         self.active: tuple[LoRAFile, ...] = ()
         self.of_encoders: tuple[LoRAFile, ...] = ()
         """Those of the active ones that change a text encoder."""
+        self.mix_number = 0
+        """While this is the same, so are the tensors with which the models are adapted. It is 0 without any."""
 
     def activate(self, files: tuple[LoRAFile, ...]) -> list[str]:
         """Make the models compute with exactly these. Returns the warnings about them."""
@@ -63,8 +77,12 @@ class LoRACache:
         loras = {file: self._load(file) for file in files}
         self._applied.close()
         self.active = self.of_encoders = ()  # in case what follows runs out of memory
+        self.mix_number = 0
         self._warnings = []
-        self._applied = apply_updates([own for file in files for own in self._updates(loras[file], file.scale)])
+        if files:
+            mix = self._mix(files, loras)
+            self._applied = apply_updates(mix.stacks, mix.updates)
+            self.mix_number = mix.number
         self.active = files
         self.of_encoders = tuple(file for file in files if loras[file].adapts_encoders)
         self._warnings = [warning for lora in loras.values() for warning in lora.warnings]
@@ -75,10 +93,11 @@ class LoRACache:
         self.activate(())
         self._loaded.clear()
         self._sizes = {}
+        self._forget_mixes()
         self._models = {}
 
     def held_bytes(self) -> int:
-        return sum(self._sizes.values())
+        return sum(self._sizes.values()) + sum(self._mix_sizes.values())
 
     def read(self, file: LoRAFile, device: torch.device) -> LoRA:
         """For models that compute on `device`. Its warnings name the file, and have been logged."""
@@ -100,10 +119,18 @@ class LoRACache:
             self._loader.warn(warning)
         return lora
 
-    def _updates(self, lora: _Held, scale: float) -> list[Update]:
-        if scale not in lora.last_updates:
-            lora.last_updates = {scale: updates_of(lora.changes, scale, self._loader.shard_group)}
-        return lora.last_updates[scale]
+    def _mix(self, files: tuple[LoRAFile, ...], loras: Mapping[LoRAFile, _Held]) -> _Mix:
+        if files not in self._mixes:
+            group = self._loader.shard_group
+            updates = [update for file in files for update in updates_of(loras[file].changes, file.scale, group)]
+            mix = self._mixes[files] = _Mix(next(self._mix_numbers), *stack_low_ranks(updates))
+            sizes = self._mix_sizes | {files: sum(stack.own_bytes for stack in mix.stacks)}
+            self._mix_sizes = {own: sizes[own] for own in self._mixes}
+        return self._mixes[files]
+
+    def _forget_mixes(self) -> None:
+        self._mixes.clear()
+        self._mix_sizes = {}
 
     def _adaptable(self, component: str, model: nn.Module, device: torch.device) -> Adaptable:
         checkpoint = self._loader.checkpoint
@@ -119,6 +146,8 @@ class LoRACache:
                 for place, change in placed:
                     dtype = self._loader.dtype if place.is_opaque else place.dtype
                     changes.append((place, change.to(place.device, dtype if place.layer else torch.float32)))
+            if len(self._loaded) == self._loaded.maxsize:  # a mix would keep the file that now leaves
+                self._forget_mixes()
             self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)))
             sizes = self._sizes | {key: sum(change.nbytes for _, change in changes)}
             self._sizes = {own: sizes[own] for own in self._loaded}

@@ -20,6 +20,7 @@ from calotype.loader.components import Loader
 from calotype.loader.lora.cache import LoRACache
 from calotype.loader.lora.converter import Converter
 from calotype.loader.solvers import begin_at, take_step
+from calotype.memory.graphs import GraphCache
 from calotype.models.base.autoencoder import private_copy
 from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import MediaKind
@@ -44,6 +45,7 @@ class Family(nn.Module):
         self.device = loader.device
         self.dtype = loader.dtype
         self.stage_durations: dict[str, float] = {}
+        self.graphs = GraphCache(loader.device)
         self.lora_cache = LoRACache(loader, self.lora_components, self.lora_converter)
 
     def attention_layers(self) -> dict[str, AttentionLayer]:

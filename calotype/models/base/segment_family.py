@@ -9,6 +9,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
+from calotype.attention.plan import upload
 from calotype.errors import InvalidRequestError
 from calotype.layers.batch import Segment
 from calotype.layers.positions import patchify, positions_of
@@ -221,7 +222,7 @@ class SegmentFamily(NativeFamily):
 
     def _take(self, given: Any) -> Tensor:
         """A caller's tensor or array, without its batch axis, or the only one of a list."""
-        return torch.as_tensor(given[0]).to(self.device, self.dtype)
+        return upload(torch.as_tensor(given[0]), self.device).to(self.device, self.dtype)
 
     def private_vae(self, *, tiling: bool = False) -> Any:
         return private_copy(self.autoencoder.vae, tiling)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -110,6 +110,8 @@ class DiffusionRequestState:
     """For the caller. Each stands once, however often the request is encoded."""
     vectors_by_time: dict[float, Tensor] = field(default_factory=dict)
     """For a transformer that computes its modulation for a whole schedule."""
+    position_tables: dict[Any, MutableMapping[Tensor, Tensor]] = field(default_factory=dict)
+    """By transformer and by a segment's positions, for as long as those last."""
 
     @property
     def total_steps(self) -> int:

@@ -11,6 +11,7 @@ from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.logs import get_logger
 from calotype.models.base.autoencoder import Autoencoder
+from calotype.models.base.encoders import run_encoder
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
@@ -43,15 +44,15 @@ class Flux(SegmentFamily):
         if len(self.t5_tokenizer.encode(prompt.text, verbose=False)) > prompt.length:
             logger.warning("a prompt is cut to max_sequence_length=%d tokens", prompt.length)
         ids = self._token_ids(self.t5_tokenizer, prompt.text, prompt.length)
-        return self.text_encoder_2(ids).last_hidden_state[0].to(self.dtype)
+        return run_encoder(self, "T5", lambda ids: self.text_encoder_2(ids).last_hidden_state[0], ids).to(self.dtype)
 
     def encode_pooled(self, prompt: Prompt) -> Tensor:
         ids = self._token_ids(self.clip_tokenizer, prompt.text, self.clip_tokenizer.model_max_length)
-        return self.text_encoder(ids).pooler_output[0]
+        return run_encoder(self, "CLIP", lambda ids: self.text_encoder(ids).pooler_output[0], ids)
 
     def _token_ids(self, tokenizer: Any, text: str, length: int) -> Tensor:
         tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        return tokens.input_ids.to(self.device)
+        return tokens.input_ids
 
     def times(self, state: DiffusionRequestState, segment: SegmentSpec) -> tuple[float, ...]:
         return state.time, state.sampling.guidance_scale or 0.0

@@ -1,6 +1,7 @@
 """FLUX.2 dev around its transformer: Mistral, which encodes a prompt and may first rewrite it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ from calotype.errors import InvalidRequestError
 from calotype.inputs.encoder_shape import EncoderShape
 from calotype.loader.components import Loader, explaining_failure
 from calotype.logs import get_logger
-from calotype.models.base.encoders import joined_states, keep_layers
+from calotype.models.base.encoders import joined_states, keep_layers, run_encoder
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
@@ -55,8 +56,8 @@ class Flux2(Klein):
         )
         if tokens["attention_mask"].all():
             logger.warning("a prompt fills all of max_sequence_length=%d tokens, and may be cut", prompt.length)
-        inputs = {name: tokens[name].to(self.device) for name in ("input_ids", "attention_mask")}
-        return joined_states(self.text_encoder.get_decoder(), prompt.layers, **inputs)
+        encode = functools.partial(joined_states, self.text_encoder.get_decoder(), prompt.layers)
+        return run_encoder(self, prompt.layers, encode, tokens["input_ids"], tokens["attention_mask"])
 
     def draw(
         self, state: DiffusionRequestState, inputs: Mapping[str, Any], pictures: InputPictures

@@ -1,5 +1,6 @@
 """FLUX.2 klein around its transformer: the text encoder, the schedule's shift and the VAE's statistics."""
 
+import functools
 from typing import Any
 
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
@@ -8,7 +9,7 @@ from torch import Tensor
 from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
-from calotype.models.base.encoders import ids_and_mask, joined_states, keep_layers
+from calotype.models.base.encoders import ids_and_mask, joined_states, keep_layers, run_encoder
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.flux2_klein.plan import TEXT_LAYERS, KleinConfig, stride_of
@@ -35,8 +36,8 @@ class Klein(SegmentFamily):
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """Padding is encoded too, because the transformer attends to it."""
-        ids, mask = ids_and_mask(prompt, self.device)
-        return joined_states(self.text_encoder, prompt.layers, input_ids=ids, attention_mask=mask)
+        encode = functools.partial(joined_states, self.text_encoder, prompt.layers)
+        return run_encoder(self, prompt.layers, encode, *ids_and_mask(prompt))
 
     def shift(self, state: DiffusionRequestState, solver: Any) -> float:
         steps = state.plan.details["num_inference_steps"]  # the pipelines go by it even when given sigmas

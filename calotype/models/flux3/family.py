@@ -11,7 +11,7 @@ from calotype.inputs.modular import HAS_UPSAMPLER
 from calotype.layers.positions import unpatchify
 from calotype.loader.components import Loader
 from calotype.loader.solvers import without_waits
-from calotype.models.base.encoders import ids_and_mask, joined_states, keep_layers
+from calotype.models.base.encoders import ids_and_mask, joined_states, keep_layers, run_encoder
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.flux2_klein.family import load_autoencoder
@@ -44,11 +44,12 @@ class Flux3(SegmentFamily):
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """The transformer attends to the padding, all of which the encoder places at position 1."""
-        ids, mask = ids_and_mask(prompt, self.device)
-        positions = torch.arange(prompt.length, device=self.device).where(mask > 0, 1)
-        return joined_states(
-            self.text_encoder, prompt.layers, input_ids=ids, attention_mask=mask, position_ids=positions
-        )
+
+        def encode(ids: Tensor, mask: Tensor) -> Tensor:
+            positions = torch.arange(prompt.length, device=self.device).where(mask > 0, 1)
+            return joined_states(self.text_encoder, prompt.layers, ids, mask, position_ids=positions)
+
+        return run_encoder(self, prompt.layers, encode, *ids_and_mask(prompt))
 
     def noise_dtype(self, state: DiffusionRequestState) -> torch.dtype:
         return torch.float32

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from calotype.attention.ops import Hidden, Residual
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch
-from calotype.layers.blocks import JOINT, Block, Condition, split_modulation, within_range
+from calotype.layers.blocks import JOINT, Block, Condition, split_modulation
 from calotype.layers.transformer import Transformer, run_alone
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
@@ -29,17 +30,14 @@ class Flux3Block(Block):
         self.attention_out = load.attention_out(f"{name}.attn.to_out.0")
         self.mlp = load.swiglu_mlp([f"{name}.ff.linear_in"], f"{name}.ff.linear_out")
 
-    def forward(self, hidden: Tensor, condition: Condition, batch: ForwardBatch) -> Tensor:
-        slots = batch.layout.slots
+    def forward(self, hidden: Hidden, condition: Condition, batch: ForwardBatch) -> Residual:
         (modulation,) = condition.shared[self.stream or JOINT]
-        normed = modulation.normalise(hidden, slots, self.eps, self.heads.qkv.takes_fp8 and self.mlp.takes_fp8)
+        fp8 = self.heads.qkv.takes_fp8 and self.mlp.takes_fp8
+        hidden, normed = modulation.normalise(hidden, batch.layout.slots, self.eps, fp8)
         attended = batch.attention(self.name, *self.heads(normed, batch.layout.rope)).flatten(1)
-        if self.is_last:
-            hidden = batch.targets(hidden)
-            normed = batch.targets(normed)
-            attended = batch.targets(attended)
-            slots = batch.layout.target_slots
-        return within_range(modulation.add(hidden, self.attention_out(attended) + self.mlp(normed), slots))
+        from_attention = self.attention_out(self.needed(batch, attended))
+        from_mlp = self.mlp(self.needed(batch, normed))
+        return modulation.add(self.needed(batch, hidden), from_attention, self.needed_slots(batch), from_mlp)
 
 
 class Flux3Transformer(Transformer):

@@ -1,13 +1,13 @@
 """Krea 2 around its transformer: the text encoder, the schedule's shift and its form of guidance."""
 
+import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
-from calotype.models.base.encoders import joined_states, keep_layers
+from calotype.models.base.encoders import encode_unpadded, joined_states, keep_layers
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.krea2.plan import LATENT_CHANNELS, STRIDE, KreaConfig, KreaIndex
@@ -34,8 +34,8 @@ class Krea(SegmentFamily):
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """[tokens, states, width]."""
-        ids = torch.tensor([prompt.ids], device=self.device)
-        states = joined_states(self.text_encoder, prompt.layers, input_ids=ids)
+        encode = functools.partial(joined_states, self.text_encoder, prompt.layers)
+        states = encode_unpadded(self, prompt.layers, encode, prompt.ids)
         return states[prompt.kept[0] :].unflatten(1, (len(prompt.layers), -1))
 
     def shift(self, state: DiffusionRequestState, solver: Any) -> float:

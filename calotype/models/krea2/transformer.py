@@ -1,6 +1,7 @@
 """The Krea 2 transformer: single-stream blocks with gated attention, after a small one that fuses the text's states."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,20 @@ from torch.nn import functional as F
 from calotype.attention import ops
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch, attend_within
-from calotype.layers.blocks import Block, Modulation, within_range
+from calotype.layers.blocks import Block, Modulation
 from calotype.layers.linear import Activations
-from calotype.layers.mlp import Sinusoid, gelu
+from calotype.layers.mlp import Sinusoid, activate_for, gelu
 from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.krea2.plan import LATENT_CHANNELS, KreaConfig
+
+
+class KreaCondition(NamedTuple):
+    """`time` is [slots, width]. `modulations` is [blocks, slots, 6, width], with each block's table added."""
+
+    time: Tensor
+    modulations: Tensor
 
 
 class GatedLayers(Block):
@@ -31,15 +39,14 @@ class GatedLayers(Block):
         self.mlp = load.swiglu_mlp([f"{name}.ff.gate", f"{name}.ff.up"], f"{name}.ff.down")
 
     def gated_out(self, attended: Tensor, normed: Activations) -> Tensor:
-        return self.attention_out(self.gate(normed).sigmoid_().mul_(attended))
+        return self.attention_out(activate_for(self.attention_out, self.gate(normed), "sigmoid_gate", attended))
 
 
 class FusionBlock(GatedLayers):
     def forward(self, hidden: Tensor, row_length: int) -> Tensor:
         """Each `row_length` tokens attend to one another. They have no positions."""
         normed = self.attention_norm(hidden)
-        no_turn = F.pad(torch.ones(len(hidden), self.heads.head_size // 2, 1, device=hidden.device), (0, 1))
-        attended = attend_within(*(part.unflatten(0, (-1, row_length)) for part in self.heads(normed, no_turn)))
+        attended = attend_within(*(part.unflatten(0, (-1, row_length)) for part in self.heads(normed, None)))
         hidden = hidden + self.gated_out(attended.reshape(hidden.shape), normed)
         return hidden + self.mlp(self.mlp_norm(hidden))
 
@@ -49,22 +56,19 @@ class KreaBlock(GatedLayers):
         super().__init__(load, name)
         self.table = load.weights.weight(f"{name}.scale_shift_table", 6, load.width)
 
-    def forward(self, hidden: Tensor, condition: tuple[Tensor, Tensor], batch: ForwardBatch) -> Tensor:
-        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = (condition[1] + self.table.value).unbind(1)
+    def forward(self, hidden: ops.Hidden, modulation: Tensor, batch: ForwardBatch) -> ops.Residual:
+        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = modulation.unbind(1)
         for_attention = Modulation(shift, scale, gate, self.attention_norm.weight.value)
         for_mlp = Modulation(mlp_shift, mlp_scale, mlp_gate, self.mlp_norm.weight.value)
-        slots = batch.layout.slots
-        normed = for_attention.normalise(hidden, slots, self.eps, self.heads.qkv.takes_fp8 and self.gate.takes_fp8)
+        fp8 = self.heads.qkv.takes_fp8 and self.gate.takes_fp8
+        hidden, normed = for_attention.normalise(hidden, batch.layout.slots, self.eps, fp8)
         attended = batch.attention(self.name, *self.heads(normed, batch.layout.rope)).flatten(1)
-        if self.is_last:
-            hidden = batch.targets(hidden)
-            normed = batch.targets(normed)
-            attended = batch.targets(attended)
-            slots = batch.layout.target_slots
-        hidden = for_attention.add(hidden, self.gated_out(attended, normed), slots)
+        update = self.gated_out(self.needed(batch, attended), self.needed(batch, normed))
         del attended
-        normed = for_mlp.normalise(hidden, slots, self.eps, self.mlp.takes_fp8)
-        return within_range(for_mlp.add(hidden, self.mlp(normed), slots))
+        slots = self.needed_slots(batch)
+        residual = for_attention.add(self.needed(batch, hidden), update, slots)
+        hidden, normed = for_mlp.normalise(residual, slots, self.eps, self.mlp.takes_fp8)
+        return for_mlp.add(hidden, self.mlp(normed), slots)
 
 
 class TextFusion(nn.Module):
@@ -97,8 +101,7 @@ class TextFusion(nn.Module):
 
 
 class KreaTransformer(Transformer):
-    """The condition is the embedded time, and the modulation to which each block adds its table."""
-
+    blocks: Any
     refined_streams = ("text",)
 
     def __init__(self, weights: Weights, config: KreaConfig) -> None:
@@ -128,12 +131,16 @@ class KreaTransformer(Transformer):
     def refine(self, stream: str, features: Tensor, rope: Tensor) -> Tensor:
         return self.precomputing["text"](features)
 
-    def condition(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+    def condition(self, batch: ForwardBatch) -> KreaCondition:
         # The round trip through the model's dtype is part of how it was trained to read time.
         time = self.time_in((batch.times[:, 0] / 1000).to(self.dtype).float() * 1000)
-        return time, self.modulation(F.gelu(time, approximate="tanh")).unflatten(1, (6, -1))
+        shared = self.modulation(F.gelu(time, approximate="tanh")).unflatten(1, (6, -1))
+        return KreaCondition(time, torch.stack([block.table.value for block in self.blocks])[:, None] + shared)
 
-    def head(self, hidden: Tensor, condition: tuple[Tensor, Tensor], batch: ForwardBatch) -> Tensor:
-        scale, shift = (condition[0][:, None] + self.table.value).unbind(1)
+    def block_condition(self, condition: KreaCondition, index: int) -> Tensor:
+        return condition.modulations[index]
+
+    def head(self, hidden: Tensor, condition: KreaCondition, batch: ForwardBatch) -> Tensor:
+        scale, shift = (condition.time[:, None] + self.table.value).unbind(1)
         slots = batch.layout.target_slots
         return self.output(ops.norm_modulate(hidden, scale, shift, slots, self.norm.eps, self.norm.weight.value))

@@ -7,6 +7,7 @@ from transformers import Qwen2VLImageProcessorPil
 
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
+from calotype.models.base.encoders import last_states
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.qwen_image import still_vae
 from calotype.models.qwen_image.plan import STRIDE, QwenConfig
@@ -29,15 +30,14 @@ class QwenImage(SegmentFamily):
 
     def encode_text(self, prompt: Prompt, pictures: list[Image.Image]) -> Tensor:
         """The encoder's state at every text token after the system message."""
+        if not pictures:
+            return last_states(self, self.text_encoder.language_model, prompt.ids)[prompt.kept[0] :]
         slot_id = self.text_encoder.config.image_token_id
         ids = torch.tensor(prompt.ids)
-        vision = {}
-        if pictures:
-            vision = self.vision_processor(images=list(map(_over_white, pictures)), return_tensors="pt")
-            repeats = torch.ones_like(ids)
-            repeats[ids == slot_id] = vision.image_grid_thw.prod(1) // self.vision_processor.merge_size**2
-            ids = ids.repeat_interleave(repeats)
-            vision = vision.to(self.device)
+        vision = self.vision_processor(images=list(map(_over_white, pictures)), return_tensors="pt")
+        repeats = torch.ones_like(ids)
+        repeats[ids == slot_id] = vision.image_grid_thw.prod(1) // self.vision_processor.merge_size**2
+        ids = ids.repeat_interleave(repeats)
         kept = (ids != slot_id).nonzero()[prompt.kept[0] :, 0].to(self.device)
         ids = ids[None].to(self.device)
         output = self.text_encoder(
@@ -45,7 +45,7 @@ class QwenImage(SegmentFamily):
             attention_mask=torch.ones_like(ids),
             mm_token_type_ids=(ids == slot_id).long(),
             use_cache=False,
-            **vision,
+            **vision.to(self.device),
         )
         return output.last_hidden_state[0, kept]
 

@@ -9,6 +9,7 @@ from transformers import Qwen2VLImageProcessorPil
 
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
+from calotype.models.base.encoders import last_states
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.qwen_image_1.plan import LATENT_CHANNELS, STRIDE, Qwen1Config
@@ -36,7 +37,9 @@ class QwenImage1(SegmentFamily):
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """The states of the pictures' tokens stay among those of the text."""
-        vision = self.vision_processor(images=pictures, return_tensors="pt").to(self.device) if pictures else {}
+        if not pictures:
+            return last_states(self, self.text_encoder.language_model, prompt.ids)[prompt.kept[0] :]
+        vision = self.vision_processor(images=pictures, return_tensors="pt").to(self.device)
         ids = torch.tensor([prompt.ids], device=self.device)
         output = self.text_encoder(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **vision)
         return output.last_hidden_state[0, prompt.kept[0] :]

@@ -12,6 +12,7 @@ from calotype.layers.positions import unpatchify
 from calotype.loader.components import Loader
 from calotype.loader.lora.experts import expert_named
 from calotype.models.base.autoencoder import Autoencoder
+from calotype.models.base.encoders import last_states
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.wan.plan import EARLY, LATE, VaeConfig, WanConfig, WanIndex, experts
@@ -51,10 +52,8 @@ class Wan(SegmentFamily):
         """Without padding, which the encoder would mask."""
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # slow to import, and only the leader needs it
 
-        tokens = self.tokenizer(
-            prompt_clean(prompt.text), max_length=prompt.length, truncation=True, return_tensors="pt"
-        )
-        return self.text_encoder(tokens.input_ids.to(self.device)).last_hidden_state[0].to(self.dtype)
+        ids = self.tokenizer.encode(prompt_clean(prompt.text), max_length=prompt.length, truncation=True)
+        return last_states(self, self.text_encoder, ids).to(self.dtype)
 
     def expert(self, state: DiffusionRequestState) -> str:
         return self._expert_at(state.time)

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from calotype.attention import ops
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import Attention, ForwardBatch
-from calotype.layers.blocks import Block, Modulation, split_modulation
+from calotype.layers.blocks import Block, split_modulation
+from calotype.layers.linear import Activations
 from calotype.layers.mlp import gelu
 from calotype.layers.transformer import Transformer
 from calotype.loader.blocks import BlockLoader
@@ -19,7 +20,7 @@ from calotype.models.wan.plan import WanConfig, text_role
 
 
 class WanCondition(NamedTuple):
-    """In float32: [slots, 6, width] for the blocks and [slots, 1, width] for the output. Each adds its own table."""
+    """In float32: [blocks, slots, 6 * width] with each block's table added, and [slots, 1, width] for the output."""
 
     blocks: Tensor
     output: Tensor
@@ -46,33 +47,39 @@ class WanBlock(Block):
         self.text_key_norm = load.all_heads_norm(f"{name}.attn2.norm_{{}}", "k")
         self.cross_out = load.attention_out(f"{name}.attn2.to_out.0")
 
-    def forward(self, hidden: Tensor, condition: WanCondition, batch: ForwardBatch) -> Tensor:
-        for_attention, for_mlp = split_modulation((self.table.value + condition.blocks).flatten(1), 2)
+    def forward(self, hidden: ops.Hidden, modulation: Tensor, batch: ForwardBatch) -> ops.Residual:
+        for_attention, for_mlp = split_modulation(modulation, 2)
         slots = batch.layout.slots
-        hidden = for_attention.add(hidden, self._attend(hidden, for_attention, batch), slots)
-        hidden = hidden + self._cross_attend(hidden, batch)
-        if self.is_last:
-            hidden = batch.targets(hidden)
-            slots = batch.layout.target_slots
-        return for_mlp.add(hidden, self.mlp(for_mlp.normalise(hidden, slots, self.eps, self.mlp.takes_fp8)), slots)
+        hidden, normed = for_attention.normalise(hidden, slots, self.eps, self.qkv.takes_fp8)
+        residual = for_attention.add(hidden, self._attend(normed, batch), slots)
 
-    def _attend(self, hidden: Tensor, modulation: Modulation, batch: ForwardBatch) -> Tensor:
-        normed = modulation.normalise(hidden, batch.layout.slots, self.eps, self.qkv.takes_fp8)
-        query, key, value = self.qkv(normed).chunk(3, dim=1)
-        query, key = (ops.norm_rope(self._heads(x), None, batch.layout.rope, 0.0) for x in self.qk_norm(query, key))
-        return self.attention_out(batch.attention(self.name, query, key, self._heads(value)).flatten(1))
-
-    def _cross_attend(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        normed = hidden if self.cross_norm is None else self.cross_norm(hidden, self.cross_query.takes_fp8)
+        if self.cross_norm is None:
+            hidden = normed = ops.settle(residual)
+        else:
+            hidden, normed = self.cross_norm.normalise(residual, self.cross_query.takes_fp8)
         (query,) = self.cross_query_norm(self.cross_query(normed))
-        return self.cross_out(self.attend_to_contexts(self._heads(query), batch).flatten(1))
+        update = self.cross_out(self.attend_to_contexts(query, batch))
+        del query
+        residual = ops.Residual(self.needed(batch, hidden), self.needed(batch, update))
 
-    def attend_to_contexts(self, query: Tensor, batch: ForwardBatch) -> Tensor:
-        return batch.attention(self.text_layer, query)
+        slots = self.needed_slots(batch)
+        hidden, normed = for_mlp.normalise(residual, slots, self.eps, self.mlp.takes_fp8)
+        del residual
+        return for_mlp.add(hidden, self.mlp(normed), slots)
+
+    def _attend(self, normed: Activations, batch: ForwardBatch) -> Tensor:
+        qkv = self.qkv(normed)
+        width = qkv.shape[1] // 3
+        query, key = self.qk_norm(qkv[:, :-width], batch.layout.rope)
+        return self.attention_out(batch.attention(self.name, query, key, self._heads(qkv[:, -width:])).flatten(1))
+
+    def attend_to_contexts(self, query: Tensor, batch: ForwardBatch) -> Activations:
+        """The input of `cross_out`."""
+        return batch.attention(self.text_layer, query).flatten(1)
 
     def write_text(self, text: Tensor, attention: Attention) -> None:
         key, value = self.text_kv(text).chunk(2, dim=1)
-        attention.store(self.text_layer, self._heads(self.text_key_norm(key)[0]), self._heads(value))
+        attention.store(self.text_layer, self.text_key_norm(key)[0], self._heads(value))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (-1, self.head_size))
@@ -108,7 +115,11 @@ class WanTransformer(Transformer):
 
     def condition(self, batch: ForwardBatch) -> WanCondition:
         time = self.embed_time(batch.times)
-        return WanCondition(self.modulation(F.silu(time)).unflatten(1, (6, -1)).float(), time[:, None].float())
+        tables = torch.stack([block.table.value.flatten(1) for block in self.blocks])
+        return WanCondition(tables + self.modulation(F.silu(time)), time[:, None].float())
+
+    def block_condition(self, condition: WanCondition, index: int) -> Tensor:
+        return condition.blocks[index]
 
     def head(self, hidden: Tensor, condition: WanCondition, batch: ForwardBatch) -> Tensor:
         shift, scale = (self.table.value + condition.output).unbind(1)

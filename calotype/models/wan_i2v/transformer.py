@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from calotype.layers.batch import Attention, ForwardBatch
+from calotype.layers.linear import Activations
+from calotype.layers.mlp import activate_for
 from calotype.loader.blocks import BlockLoader
 from calotype.loader.weights import Weights
 from calotype.models.wan.transformer import WanBlock, WanTransformer, block_loader
@@ -20,13 +22,14 @@ class ClipBlock(WanBlock):
         self.picture_kv = load.fused(f"{name}.attn2.add_{{}}_proj", "kv")
         self.picture_key_norm = load.all_heads_norm(f"{name}.attn2.norm_added_{{}}", "k")
 
-    def attend_to_contexts(self, query: Tensor, batch: ForwardBatch) -> Tensor:
+    def attend_to_contexts(self, query: Tensor, batch: ForwardBatch) -> Activations:
         """Each has a softmax of its own."""
-        return super().attend_to_contexts(query, batch) + batch.attention(self.picture_layer, query)
+        text, picture = (batch.attention(layer, query).flatten(1) for layer in (self.text_layer, self.picture_layer))
+        return activate_for(self.cross_out, text, "sum", picture)
 
     def write_picture(self, picture: Tensor, attention: Attention) -> None:
         key, value = self.picture_kv(picture).chunk(2, dim=1)
-        attention.store(self.picture_layer, self._heads(self.picture_key_norm(key)[0]), self._heads(value))
+        attention.store(self.picture_layer, self.picture_key_norm(key)[0], self._heads(value))
 
 
 class ClipTransformer(WanTransformer):

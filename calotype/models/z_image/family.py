@@ -12,7 +12,7 @@ from calotype.layers.positions import unpatchify
 from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
-from calotype.models.base.encoders import keep_layers
+from calotype.models.base.encoders import keep_layers, last_states
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.repaint import NOISE
 from calotype.models.base.segment_family import SegmentFamily
@@ -39,7 +39,7 @@ class ZImage(SegmentFamily):
         self.load_transformer(loader, ZImageTransformer, ZImageConfig)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
-        return self.text_encoder(torch.tensor([prompt.ids], device=self.device), use_cache=False).last_hidden_state[0]
+        return last_states(self, self.text_encoder, prompt.ids)
 
     def noise_dtype(self, state: DiffusionRequestState) -> torch.dtype:
         return self.dtype if state.first_branch.target.repaint else torch.float32

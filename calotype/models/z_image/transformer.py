@@ -1,6 +1,6 @@
 """The Z-Image transformer: a few blocks for the text alone and for the picture alone, and then joint ones."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch
 from calotype.layers.blocks import JOINT, Condition, Modulation, OutputLayer, SingleStreamBlock, StreamLayers
-from calotype.layers.linear import Linear
 from calotype.layers.mlp import Sinusoid
 from calotype.layers.transformer import Transformer, run_alone
 from calotype.loader.blocks import BlockLoader
@@ -19,28 +18,32 @@ from calotype.models.z_image.plan import LATENT_CHANNELS, ZImageConfig
 TOKEN_WIDTH = 4 * LATENT_CHANNELS
 
 
-class SandwichLayers(StreamLayers):
-    """Each sublayer lies between two RMS norms. Those of the text's blocks have no modulation."""
+class ZImageCondition(NamedTuple):
+    """`time` is [slots, width]. `scales` and `gates` are [blocks, slots, sublayers, width]."""
 
-    def __init__(self, load: BlockLoader, name: str, modulation: Linear | None) -> None:
+    time: Tensor
+    scales: Tensor
+    gates: Tensor
+
+
+class SandwichLayers(StreamLayers):
+    """Each sublayer lies between two RMS norms."""
+
+    def __init__(self, load: BlockLoader, name: str) -> None:
         mlp = load.swiglu_mlp([f"{name}.feed_forward.w1", f"{name}.feed_forward.w3"], f"{name}.feed_forward.w2")
-        super().__init__(JOINT, load.heads(name), load.attention_out(f"{name}.attention.to_out.0"), mlp, modulation)
+        super().__init__(JOINT, load.heads(name), load.attention_out(f"{name}.attention.to_out.0"), mlp, None)
+        self.eps = load.eps
         self.attention_norms: Any = nn.ModuleList(
             load.norm_weight(f"{name}.attention_norm{number}") for number in (1, 2)
         )
         self.mlp_norms: Any = nn.ModuleList(load.norm_weight(f"{name}.ffn_norm{number}") for number in (1, 2))
 
     def modulations(self, condition: Condition) -> list[Modulation]:
-        attention_norms = [norm.value for norm in self.attention_norms]
-        mlp_norms = [norm.value for norm in self.mlp_norms]
-        if self.modulation is None:
-            scale = mlp_scale = torch.zeros_like(mlp_norms[0])[None]
-            gate = mlp_gate = scale + 1
-        else:
-            whole = self.modulation(condition.time)
-            scale, _, mlp_scale, _ = whole.chunk(4, dim=1)
-            _, gate, _, mlp_gate = whole.tanh().chunk(4, dim=1)
-        return [Modulation(None, scale, gate, *attention_norms), Modulation(None, mlp_scale, mlp_gate, *mlp_norms)]
+        sublayers = zip(condition.shared[JOINT], (self.attention_norms, self.mlp_norms), strict=True)
+        return [
+            Modulation(None, given.scale, given.gate, before.value, after.value, self.eps)
+            for given, (before, after) in sublayers
+        ]
 
 
 class PictureEmbedder(nn.Module):
@@ -84,9 +87,12 @@ class ZImageTransformer(Transformer):
         refiners = range(config.n_refiner_layers)
         with weights.for_leader():
             self.precomputing["text"] = nn.ModuleList(_block(load, f"context_refiner.{index}") for index in refiners)
-        blocks = [_block(load.within("image"), f"noise_refiner.{index}", time_width) for index in refiners]
-        blocks += [_block(load, f"layers.{index}", time_width) for index in range(config.n_layers)]
+        blocks = [_block(load.within("image"), f"noise_refiner.{index}") for index in refiners]
+        blocks += [_block(load, f"layers.{index}") for index in range(config.n_layers)]
         self.set_blocks(blocks)
+        self.modulations = nn.ModuleList(
+            weights.linear(f"{block.name}.adaLN_modulation.0", time_width, 4 * width, bias=True) for block in blocks
+        )
         self.output = OutputLayer(
             weights.linear("all_final_layer.2-1.adaLN_modulation.1", time_width, width, bias=True),
             weights.linear("all_final_layer.2-1.linear", width, TOKEN_WIDTH, bias=True),
@@ -95,19 +101,29 @@ class ZImageTransformer(Transformer):
 
     def refine(self, stream: str, features: Tensor, rope: Tensor) -> Tensor:
         padding = self.text_pad_token.value.expand(len(rope) - len(features), -1)
-        return run_alone(self.precomputing["text"], torch.cat([self.text_in(features), padding]), None, rope)
+        hidden = torch.cat([self.text_in(features), padding])
+        zeros = hidden.new_zeros(1, 2, hidden.shape[1])
+        return run_alone(self.precomputing["text"], hidden, _block_condition(zeros, zeros + 1), rope)
 
-    def condition(self, batch: ForwardBatch) -> Condition:
+    def condition(self, batch: ForwardBatch) -> ZImageCondition:
         """Its time runs the other way, from noise to picture."""
-        return Condition(self.time_in((1000 - batch.times[:, 0]) / 1000 * self.time_scale), {})
+        time = self.time_in((1000 - batch.times[:, 0]) / 1000 * self.time_scale)
+        scales, gates = torch.stack([layer(time) for layer in self.modulations]).unflatten(2, (2, 2, -1)).unbind(3)
+        return ZImageCondition(time, scales.contiguous(), gates.tanh())
 
-    def head(self, hidden: Tensor, condition: Condition, batch: ForwardBatch) -> Tensor:
+    def block_condition(self, condition: ZImageCondition, index: int) -> Condition:
+        return _block_condition(condition.scales[index], condition.gates[index])
+
+    def head(self, hidden: Tensor, condition: ZImageCondition, batch: ForwardBatch) -> Tensor:
         channels_last = super().head(hidden, Condition(F.silu(condition.time), {}), batch)
         return -channels_last.unflatten(1, (-1, LATENT_CHANNELS)).transpose(1, 2).flatten(1)
 
 
-def _block(load: BlockLoader, name: str, time_width: int | None = None) -> SingleStreamBlock:
-    modulation = None
-    if time_width is not None:
-        modulation = load.weights.linear(f"{name}.adaLN_modulation.0", time_width, 4 * load.width, bias=True)
-    return SingleStreamBlock(name, load.attention, load.eps, SandwichLayers(load, name, modulation))
+def _block(load: BlockLoader, name: str) -> SingleStreamBlock:
+    return SingleStreamBlock(name, load.attention, load.eps, SandwichLayers(load, name))
+
+
+def _block_condition(scales: Tensor, gates: Tensor) -> Condition:
+    """Both are [slots, sublayers, width]. No block reads the time itself."""
+    sublayers = [Modulation(None, scale, gate) for scale, gate in zip(scales.unbind(1), gates.unbind(1), strict=True)]
+    return Condition(scales, {JOINT: sublayers})
