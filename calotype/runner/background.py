@@ -1,5 +1,6 @@
 """Large decodes and their previews run on a second thread, so that they hold up nobody's steps."""
 
+import contextlib
 import copy
 import functools
 import threading
@@ -55,7 +56,7 @@ class BackgroundDecoder:
         self._queues: dict[str, _Queue] = {}
         self._queueing = threading.Lock()
         self._stopping: Future[None] | None = None  # the last turn that was cancelled while it ran
-        self._decoding = threading.Lock()
+        self._decoding = runner.decoding
         self._allocated_at_start = 0
         self.stepping = threading.Lock()
 
@@ -132,9 +133,9 @@ class BackgroundDecoder:
         stepped: torch.cuda.Event | None,
         cancelled: threading.Event,
     ) -> StepProgress | None:
+        result = self._attempt(lambda: decoding.preview(self._runner, state, prediction, cancelled.is_set), stepped)
         if cancelled.is_set():
             return None
-        result = self._attempt(lambda: decoding.preview(self._runner, state, prediction), stepped)
         if isinstance(result, Fault):
             state.warn(f"a preview is missing: {result.message}")
             result = DiffusionOutput()
@@ -145,9 +146,9 @@ class BackgroundDecoder:
     ) -> DiffusionOutput | Fault:
         """Beside the steps and, if memory is short, between two of them."""
         self._allocated_at_start = devices.allocated_bytes(self._device)
-        for exclusion in (self._decoding, self.stepping):
+        for exclusion in (contextlib.nullcontext(), self.stepping):
             try:
-                with exclusion, devices.beside_steps(self._stream, after):
+                with exclusion, self._decoding, devices.beside_steps(self._stream, after):
                     if exclusion is self.stepping:
                         self._runner.family.graphs.clear()
                     return decode()

@@ -32,9 +32,12 @@ def decode(
     return to_output(state, decoded)
 
 
-def preview(runner: DiffusionModelRunner, state: DiffusionRequestState, prediction: Tensor) -> DiffusionOutput:
+def preview(
+    runner: DiffusionModelRunner, state: DiffusionRequestState, prediction: Tensor, is_cancelled: Callable[[], bool]
+) -> DiffusionOutput:
     assert state.latents is not None
-    pixels = runner.native.preview(state, state.latents, prediction).nan_to_num()
+    with decode_until(is_cancelled):
+        pixels = runner.native.preview(state, state.latents, prediction).nan_to_num()
     (picture,) = np.asarray(present(pixels[None], "pil"))
     return DiffusionOutput(preview=tensors.export(Image.fromarray(picture)))
 

@@ -1,5 +1,6 @@
 """One rank's model: loading it, its stages, and the methods that callers may reach."""
 
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,6 +68,8 @@ class DiffusionModelRunner:
         self.asleep = False  # a worker that replaces one during a sleep is so from the start
         self.residency = Residency()
         self.states: dict[str, DiffusionRequestState] = {}
+        self.decoding = threading.Lock()
+        """The second thread holds this while it uses the VAE."""
         self._profile: tuple[torch.profiler.profile, Path] | None = None
 
     @property
@@ -270,7 +273,7 @@ class DiffusionModelRunner:
         if self.kv_pool is not None:
             self.kv_pool.release()
             self.batch_builder.forget()
-        with self.residency.set_aside():
+        with self.decoding, self.residency.set_aside():  # an aborted request's preview may still be running
             self.family.to("cpu")
         devices.release_all_memory(self.device)
 

@@ -269,14 +269,17 @@ class StepRunner:
     def _decode(self, states: Sequence[State], predictions: dict[State, Tensor], report: StepReport) -> None:
         """Each request's output, chunk or preview."""
 
+        def is_cancelled() -> bool:
+            return self._is_cancelled(report.step_id)
+
         def decode(state: State) -> None:
             if not self._grid.is_leader:
                 return
             if state.denoise_completed:
-                result = decoding.decode(self._runner, state, lambda: self._is_cancelled(report.step_id))
+                result = decoding.decode(self._runner, state, is_cancelled)
                 result.chunk_index = state.chunk_index if state.plan.chunks else None
             else:
-                result = decoding.preview(self._runner, state, predictions[state])
+                result = decoding.preview(self._runner, state, predictions[state], is_cancelled)
             report.entries[state.request_id].result = result
 
         states = self._stages.each(states, "decode", decode, report, repeatable=True)

@@ -8,7 +8,12 @@ from collections.abc import Hashable, Sequence
 from calotype.scheduler.state import Lane, SchedulerRequestState
 from calotype.segments import Prompt
 
+Ranked = Sequence[tuple[tuple[int, ...], SchedulerRequestState]]
+"""Requests with their ranks, best first. Working a rank out is most of the cost of picking a batch."""
+
 _rank = operator.attrgetter("rank")
+_first = operator.itemgetter(0)
+_second = operator.itemgetter(1)
 
 
 class RequestQueue:
@@ -49,13 +54,18 @@ class RequestQueue:
             self.work -= state.rank[-1]
             state.rank = ()
 
-    def best(
-        self, count: int, lane: Lane | None = None, running: Sequence[SchedulerRequestState] = ()
-    ) -> list[SchedulerRequestState]:
-        """The first `count` of the queue or of one lane, with those `running` in the places that they would have."""
-        waiting = self._all if lane is None else lane.waiting
-        rivals = [state for state in running if lane in (None, state.lane)]
-        return sorted(waiting[:count] + rivals, key=self.rank_of)[:count]
+    def ranked(self, running: Sequence[SchedulerRequestState]) -> Ranked:
+        """In the places that they would have in the queue."""
+        return sorted(zip(map(self.rank_of, running), running, strict=True), key=_first)
+
+    def best(self, count: int, lane: Lane | None = None, running: Ranked = ()) -> list[SchedulerRequestState]:
+        """The first `count` of the queue or of one lane, with those `running` among them."""
+        waiting = (self._all if lane is None else lane.waiting)[:count]
+        rivals = running[:count] if lane is None else [rival for rival in running if rival[1].lane is lane]
+        if waiting and rivals and waiting[0].rank < rivals[-1][0]:
+            merged = sorted([*zip(map(_rank, waiting), waiting, strict=True), *rivals], key=_first)
+            return list(map(_second, merged[:count]))
+        return [*map(_second, rivals), *waiting][:count]
 
     def next_prompts(self, count: int) -> tuple[Prompt, ...]:
         """What the first `count` of the queue still have to have encoded, as far as that needs no pictures."""

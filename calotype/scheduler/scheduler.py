@@ -13,7 +13,7 @@ from calotype.scheduler.ageing import steps_owed
 from calotype.scheduler.allocator import PageAllocator
 from calotype.scheduler.keys import BatchKey
 from calotype.scheduler.kv_transfer import KVTransferTracker, PinOnSender
-from calotype.scheduler.queue import RequestQueue
+from calotype.scheduler.queue import Ranked, RequestQueue
 from calotype.scheduler.state import Capacity, SchedulerRequestState
 from calotype.scheduler.state import DiffusionRequestStatus as Status
 from calotype.scheduler_output import (
@@ -289,16 +289,17 @@ class BaseScheduler(ABC):
         """Choose a leader, and fill the forward behind it. If the leader must wait for pages, so does everyone."""
         previous = self._batch
         self._batch = []
-        leader = overdue or self._best_leader(previous)
+        running = self._queue.ranked(previous)
+        leader = overdue or self._best_leader(running)
         if leader is not None and self._try_resize_pool(leader):
-            self._fill_behind(leader, previous)
-        for state in self._batch:
+            self._fill_behind(leader, running)
+        for state in set(self._batch).difference(previous):
             self._queue.discard(state)
             state.status = Status.RUNNING
         for state in set(previous).difference(self._batch):
             self._preempt(state)
 
-    def _best_leader(self, running: list[SchedulerRequestState]) -> SchedulerRequestState | None:
+    def _best_leader(self, running: Ranked) -> SchedulerRequestState | None:
         """The head of the queue. The pool cannot grow during a decode, and meanwhile those that fit it go first."""
         best = next(iter(self._queue.best(1, running=running)), None)
         num_pages = self.allocator.num_pages
@@ -323,23 +324,28 @@ class BaseScheduler(ABC):
             return leader.pages_needed <= current
         return self.allocator.try_resize(wanted)
 
-    def _fill_behind(self, leader: SchedulerRequestState, running: list[SchedulerRequestState]) -> None:
+    def _fill_behind(self, leader: SchedulerRequestState, running: Ranked) -> None:
         limit = self.od_config.max_num_seqs
         tokens, allocation = self.allocator.price(leader)
         if not self.allocator.admit(leader, allocation) and not self._evict_for(leader):
             return
         self._batch.append(leader)
+        budget = self.capacity.token_budget
+        efficient = self.capacity.efficient_tokens
         for state in self._queue.best(self.od_config.max_resident_requests + limit, leader.lane, running):
             # Once a forward is efficient, nobody may more than double what those in it wait for.
-            room = min(self.capacity.token_budget, 2 * max(tokens, self.capacity.efficient_tokens)) - tokens
+            room = min(budget, 2 * max(tokens, efficient)) - tokens
             if len(self._batch) == limit or room <= 0:
                 break
-            if state is leader or state.req.plan.step_tokens > room:
+            cost = state.req.plan.step_tokens
+            if state is leader or cost > room:
                 continue
-            cost, allocation = self.allocator.price(state)
-            if cost <= room and self.allocator.admit(state, allocation):
-                self._batch.append(state)
-                tokens += cost
+            if not state.installed:
+                cost, allocation = self.allocator.price(state)
+                if cost > room or not self.allocator.admit(state, allocation):
+                    continue
+            self._batch.append(state)
+            tokens += cost
 
     def _evict_for(self, leader: SchedulerRequestState) -> bool:
         """Take pages from the worst-placed holders until `leader` fits. What is in flight has to return first."""

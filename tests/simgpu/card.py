@@ -3,6 +3,7 @@
 import sys
 import threading
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Kernel(NamedTuple):
     name: str
     flops: int
     bytes: int
+    is_torch_in_a_block: bool = False
 
 
 class Replay(NamedTuple):
@@ -69,6 +71,8 @@ class Card:
     rates: dict[str, float] = field(default_factory=lambda: dict(_FLOPS_PER_SECOND))
     log: list[Kernel | Replay | Wait | Mark] = field(default_factory=list)
     triton_forms: set[str] = field(default_factory=set)  # each would have been compiled when it was first launched
+    recordings: int = 0
+    thread_in_a_block: int | None = None
     recording_threads: dict = field(default_factory=dict)  # the graph that each is recording
     _storages: set[int] = field(default_factory=set)
 
@@ -171,6 +175,8 @@ class Card:
 
     def _count(self, kernel, totals):
         totals["kernels"] += 1
+        if kernel.is_torch_in_a_block and kernel.kind == "memory":
+            totals["unfused"].append(kernel.name)
         totals["copying" if kernel.kind == "upload" else "computing"] += self._seconds_for(kernel)
         totals["flops"][kernel.kind] = totals["flops"].get(kernel.kind, 0) + kernel.flops
         totals["bytes"][kernel.kind] = totals["bytes"].get(kernel.kind, 0) + kernel.bytes
@@ -192,6 +198,7 @@ def _new_stage(name, seconds):
         "flops": {},
         "bytes": {},
         "waits": [],
+        "unfused": [],
     }
 
 
@@ -214,6 +221,7 @@ def steady_step(stages):
         "launches_per_step": sum(stage["launches"] for stage in chosen),
         "host_waits_per_step": len(waits),
         "host_waits": waits,
+        "unfused_in_blocks": dict(Counter(name for stage in chosen for name in stage["unfused"])),
         "memory_bound_gb_per_step": round(total("bytes", "memory") / 1e9, 2),
         "gemm_tflop_per_step": round(total("flops", "gemm", "fp8 gemm") / 1e12, 2),
         "fp8_share_of_gemm": round(total("flops", "fp8 gemm") / max(1, total("flops", "gemm", "fp8 gemm")), 4),

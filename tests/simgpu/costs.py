@@ -2,11 +2,12 @@
 
 import functools
 import math
+import threading
 
 import torch
 
 from tests.simgpu.attention import OPERATORS as ATTENTION_OPERATORS
-from tests.simgpu.card import Kernel
+from tests.simgpu.card import Kernel, card
 
 aten = torch.ops.aten
 
@@ -62,4 +63,4 @@ def kernel_of(func, args, kwargs, inputs, result, outputs):
         flops = _flop_formulas()[operator](*args, **kwargs, out_val=result)
     else:
         kind, flops = "memory", 0
-    return Kernel(kind, operator.__name__, flops, read + written)
+    return Kernel(kind, operator.__name__, flops, read + written, card.thread_in_a_block == threading.get_ident())

@@ -96,6 +96,7 @@ class CUDAGraph:
         _open_handles.add(self._handle)
         self._allocated_at_start = self.most_allocated = card.allocated
         card.recording = self
+        card.recordings += 1
 
     def capture_end(self):
         card.recording = None

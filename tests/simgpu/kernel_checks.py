@@ -16,7 +16,7 @@ from calotype.attention.selection import fastest_backend
 from calotype.attention.torch_backend import TorchAttention, TorchBackend
 from calotype.errors import InvalidRequestError
 from tests.attention.reference import check_scenario
-from tests.simgpu import runtime
+from tests.simgpu import graph_checks, runtime
 from tests.simgpu.card import Kernel, card
 
 GPU = torch.device("cuda", 0)
@@ -92,6 +92,10 @@ def fallbacks():
         ):
             assert not tuning.use_checked_chains(TINY, GPU)
         assert kernels_of(lambda: ops.swiglu(x)) == ["silu", "mul_"]
+
+
+def graphs():
+    graph_checks.all_of_them()
 
 
 def sdpa_kernels():

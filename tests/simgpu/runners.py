@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 
 import torch
 
@@ -14,6 +15,14 @@ from calotype.runner.device import margin_bytes
 from tests.simgpu import runtime
 from tests.simgpu.card import GIB, HOST_VARIABLE, card
 from tests.simgpu.dispatch import SimTensor
+
+
+def _enter_block(*hook_arguments):
+    card.thread_in_a_block = threading.get_ident()
+
+
+def _leave_block(*hook_arguments):
+    card.thread_in_a_block = None
 
 
 class WithValues(DiffusionModelRunner):
@@ -44,6 +53,10 @@ class WithValues(DiffusionModelRunner):
 
             self.family.step_scheduler = end_step
             self.family.encode_ahead = begin_visit
+            for expert in self.family.transformers.values():
+                for block in expert.blocks:
+                    block.register_forward_pre_hook(_enter_block)
+                    block.register_forward_hook(_leave_block, always_call=True)
         return loaded
 
     def allocate_pool(self, num_pages):
@@ -96,6 +109,10 @@ class WithValues(DiffusionModelRunner):
     @collective
     def peak_bytes(self):
         return torch.cuda.max_memory_allocated()
+
+    @collective
+    def graphs(self):
+        return {"kept": len(self.family.graphs), "recorded": card.recordings, "bytes": self.family.graphs.held_bytes()}
 
     @collective
     def has_probed_ipc(self):

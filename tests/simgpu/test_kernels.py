@@ -5,6 +5,6 @@ import pytest
 from tests.attention.test_triton import run
 
 
-@pytest.mark.parametrize("check", ["choice", "fallbacks", "sdpa_kernels"])
+@pytest.mark.parametrize("check", ["choice", "fallbacks", "graphs", "sdpa_kernels"])
 def test_on_the_simulated_gpu(check, tmp_path):
     run("-m", "tests.simgpu.kernel_checks", check, XDG_CACHE_HOME=str(tmp_path))
