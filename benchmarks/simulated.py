@@ -47,6 +47,7 @@ _FIGURES = (
     "step_over_slower_part",
     "kernels_per_step",
     "launches_per_step",
+    "unfused_in_blocks",
     "host_waits_per_step",
     "memory_bound_gb_per_step",
     "gemm_tflop_per_step",

@@ -22,6 +22,7 @@ _SHUTDOWN_PATIENCE = 2.0
 
 Command = Callable[[], object]
 """Work that another thread leaves in the mailbox for the core's thread."""
+_READABLE = int(zmq.POLLIN)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,17 +103,17 @@ class Executor:
         return self._socket in ready, exited
 
     def receive(self) -> Iterator[tuple[WorkerProcess, FromWorker]]:
+        """Call once `wait` has found messages."""
         while True:
-            try:
-                identity = self._socket.recv(zmq.NOBLOCK)
-            except zmq.Again:
-                return
+            identity = self._socket.recv()
             data = self._socket.recv()
             while self._socket.getsockopt(zmq.RCVMORE):
                 data = self._socket.recv()
             identity = identity.partition(b"/")[0]  # a worker's second thread adds a suffix
             if worker := self._workers.get(identity):
                 yield worker, self._decode(data)
+            if not self._socket.getsockopt(zmq.EVENTS) & _READABLE:  # far cheaper than a `recv` that fails
+                return
 
     def adopt(self, worker: WorkerProcess, handle: TensorHandle) -> TensorHandle:
         """Own a result's host memory, so the worker can let go. It keeps GPU memory until our handle is dropped."""

@@ -147,7 +147,8 @@ class DiffusionModelRunner:
         self.block_skipper = BlockSkipper(self.batch_builder, self.grid.sequence)
         for expert in self.native.transformers:
             self.native[expert].device = self.device
-        if self.grid.tensor.size == self.grid.sequence.size == 1:  # ranks could not agree on a failed recording
+        is_alone = self.grid.tensor.size == self.grid.sequence.size == 1  # ranks could not agree on a failed recording
+        if is_alone and any(transformer.replays for transformer in self.native.transformers.values()):
             self._step_graphs = StepGraphs(self.native)
         if config.compile:
             from calotype.runner.compiling import compile_blocks  # the compiler takes seconds to import
@@ -193,8 +194,8 @@ class DiffusionModelRunner:
         return split_predictions(rows, targets)
 
     def _denoise(self, rows: Sequence[Row], batch: ForwardBatch, expert: str) -> Tensor:
-        graphs = self._step_graphs if self.residency.replays_steps else None
-        if graphs and graphs.suits(batch, expert) and not any(row.writes_pages for row in rows):
+        graphs = self._step_graphs
+        if graphs and self.residency.replays_steps and graphs.suits(rows, batch, expert):
             return graphs.run(batch, expert)
         return self.native.denoise_step(batch, expert)
 

@@ -183,6 +183,8 @@ class RankGrid:
         Ranks that fail at the same point can all go on. One that fails alone, while its peers wait for it in a
         collective or have queued more of them, raises `OutOfStepError`.
         """
+        if self.replica.size == 1:
+            return fault
         progress = self.tensor.calls + self.sequence.calls
         reports = self._forward_control.gather_values([progress, fault], _STRAGGLER_SECONDS if fault else None)
         if any(other != progress for other, _ in reports):

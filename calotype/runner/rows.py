@@ -96,11 +96,12 @@ def lengths_now(state: DiffusionRequestState, sequence: SequenceAllocation) -> t
 def split_predictions(rows: Sequence[Row], targets: Tensor) -> Predictions:
     """`targets` has the predictions of `rows`, which are ordered by request, then branch, then output."""
     firsts = [row for row in rows if row.output == 0 and row.target_len]
-    parts = targets.split([_num_outputs(row.state) * row.target_len for row in firsts])
-    return {
-        (row.state.request_id, row.branch): part.view(-1, row.target_len, part.shape[-1])
-        for row, part in zip(firsts, parts, strict=True)
-    }
+    parts = targets[None].split_with_sizes([_num_outputs(row.state) * row.target_len for row in firsts], dim=1)
+    predictions = {}
+    for row, part in zip(firsts, parts, strict=True):
+        outputs = _num_outputs(row.state)
+        predictions[row.state.request_id, row.branch] = part if outputs == 1 else part.view(outputs, row.target_len, -1)
+    return predictions
 
 
 def _num_outputs(state: DiffusionRequestState) -> int:

@@ -1,6 +1,7 @@
 """Replaying a steady forward as a CUDA graph, where launching its kernels would take longer than running them."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from calotype.layers.linear import Linear
 from calotype.layers.transformer import Transformer
 from calotype.models.base.family import NativeFamily
 from calotype.runner.packed_attention import PackedAttention
+from calotype.runner.rows import Row
 
 # A linear layer and the kernels around it take the host about 0.15 ms. An H100 takes twice that for these.
 _HOST_BOUND_FLOPS = 2.5e11
@@ -25,11 +27,12 @@ class StepGraphs:
         self._family = family
         self._most_tokens = {expert: _host_bound_tokens(family[expert]) for expert in family.transformers}
 
-    def suits(self, batch: ForwardBatch, expert: str) -> bool:
-        return batch.layout.rank_tokens[0] <= self._most_tokens[expert]
+    def suits(self, rows: Sequence[Row], batch: ForwardBatch, expert: str) -> bool:
+        is_small = batch.layout.rank_tokens[0] <= self._most_tokens[expert]
+        return is_small and not any(row.writes_pages for row in rows)
 
     def run(self, batch: ForwardBatch, expert: str) -> Tensor:
-        """For a forward that writes no pages. Whatever tells one prompt from another is a tensor among the inputs."""
+        """Whatever tells one prompt from another is a tensor among the inputs."""
         attention = cast(PackedAttention, batch.attention)
         layers = attention.adapter.layers
         numbers: dict[AttentionMetadata, int] = {}

@@ -52,13 +52,15 @@ class Worker:
         self._socket = connect_dealer(context, address, identity)
         # The decoding thread's. It connects now, because the address may be gone by the time of the first decode.
         self._second_socket = connect_dealer(context, address, identity + b"/decode")
+        self._main_thread = threading.get_ident()
         self._decode: messages.Decoder[ToWorker] = messages.Decoder(ToWorker)
         self._exported: dict[str, TensorHandle] = {}  # until the engine releases them
 
     def send(self, message: Message) -> None:
         data = messages.encode(message)
-        self._exported.update({handle.key: handle for handle in _handles(message)})
-        socket = self._socket if threading.current_thread() is threading.main_thread() else self._second_socket
+        for handle in _handles(message):
+            self._exported[handle.key] = handle
+        socket = self._socket if threading.get_ident() == self._main_thread else self._second_socket
         socket.send(data)
 
     def run(self) -> None:

@@ -33,3 +33,20 @@ class StrictRunner(DiffusionModelRunner):
         torch.cuda.empty_cache()
         size = free_bytes(self.device) - margin_bytes(self.device) - room_bytes
         self.ballast = torch.empty(size, dtype=torch.uint8, device=self.device)
+
+
+class CountingRunner(DiffusionModelRunner):
+    def load_model(self, checkpoint, announce):
+        self._replays = 0
+        replay = torch.cuda.CUDAGraph.replay
+
+        def count(graph):
+            self._replays += 1
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = count
+        return super().load_model(checkpoint, announce)
+
+    @collective
+    def replays(self):
+        return {"count": self._replays, "failed": sorted(self.family.graphs._failed)}

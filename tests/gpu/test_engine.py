@@ -23,7 +23,8 @@ from tests.support import (
     picture,
 )
 from tests.support.checkpoints import load_pipeline
-from tests.support.families import FAMILIES, assert_batch_matches, mix
+from tests.support.families import FAMILIES, assert_batch_matches, each_family, first_call, mix
+from tests.support.loras import make_lora
 from tests.support.random_loras import assembled_klein, assert_random_loras_match, by_hand
 
 pytestmark = pytest.mark.gpu
@@ -118,8 +119,32 @@ def test_single_files_a_merged_lora_and_every_kind_of_unmerged_one(qwen, tmp_pat
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_task_matches_and_steps_without_waiting_for_the_device(family):
     options = {"attention_backend": "cudnn", "diffusion_model_runner_cls": "tests.gpu.strict_runner.StrictRunner"}
-    with calotype.Client(checkpoint(family), dtype="float32", **options) as client:
+    with calotype.Client(checkpoint(family), dtype="float32", cuda_graphs=False, **options) as client:
         assert_batch_matches(client, family, [call | {"output_type": "latent"} for call in mix(family)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", each_family(QWEN, "flux2-klein"))
+def test_graphs_give_the_eager_result_across_prompts_sizes_loras_and_a_sleep(family, dtype, tmp_path):
+    model = checkpoint(family)
+    lora = make_lora(model, tmp_path / "lora.safetensors")
+    first = first_call(family, num_inference_steps=5, output_type="latent")
+    changes = [{}, {"prompt": "a hen"}, {"prompt": "a cat", "seed": 3}, {"width": 32}, {"lora": lora}, {}]
+    results = {}
+    for graphs in (False, True):
+        options = {"cuda_graphs": graphs, "diffusion_model_runner_cls": "tests.gpu.strict_runner.CountingRunner"}
+        with calotype.Client(model, dtype=dtype, kv_cache_pages=256, **options) as client:
+            results[graphs] = [client.generate(**first | change) for change in changes]
+            client.sleep()
+            client.wake_up()
+            results[graphs].append(client.generate(**first))
+            (replays,) = client.collective_rpc("replays")
+            assert (replays["count"] > 10, replays["failed"]) == (graphs, [])
+    for eager, replayed in zip(results[False], results[True], strict=True):
+        expected, actual = (
+            torch.as_tensor(r.frames if r.images is None else r.images).float() for r in (eager, replayed)
+        )
+        assert (actual - expected).norm() <= (1e-4 if dtype == "float32" else 5e-2) * expected.norm()
 
 
 def test_a_decode_that_cannot_fit_is_refused_and_the_pool_makes_room_for_one_that_can(qwen):
