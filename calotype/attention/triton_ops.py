@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,14 +19,36 @@ from calotype.attention.triton_kernels import INTERPRETED
 _ELEMENTS_PER_PROGRAM = 2**18 if INTERPRETED else 2048
 _MOST_COLUMNS = 2**14 if INTERPRETED else 1024
 
-_NO_UPDATE = (None, 0, None, None, 0.0, None, 0, None, 0)
-_NO_NORM = (None, 0.0, None, 0, None, 0, None, 0)
+
+class _Update(NamedTuple):
+    """These and `_Norm` are runs of the arguments of `residual_norm`. The defaults leave that part out."""
+
+    update: Tensor | None = None
+    update_stride: int = 0
+    second_update: Tensor | None = None
+    update_weight: Tensor | None = None
+    update_eps: float = 0.0
+    gate: Tensor | None = None
+    gate_stride: int = 0
+    gate_index: Tensor | None = None
+    gate_index_stride: int = 0
+
+
+class _Norm(NamedTuple):
+    rms_weight: Tensor | None = None
+    eps: float = 0.0
+    scale: Tensor | None = None
+    scale_stride: int = 0
+    shift: Tensor | None = None
+    shift_stride: int = 0
+    slots: Tensor | None = None
+    slots_stride: int = 0
 
 
 def settle(residual: Residual) -> Tensor:
     x = residual.base
     total = x.new_empty(x.shape)
-    arguments = (None, None, total, len(x), *_matrix(x), *_update_arguments(residual), *_NO_NORM)
+    arguments = (None, None, total, len(x), *_matrix(x), *_update_arguments(residual), *_Norm())
     launch(triton_chains.residual_norm, x.shape, *arguments, whole_rows=residual.rms_weight is not None)
     return total
 
@@ -47,19 +70,19 @@ def settle_and_norm(
     else:
         x = hidden
         total = None
-        update = _NO_UPDATE
+        update = _Update()
     output, scales = _empty(x, x.shape[1], fp8)
-    norm = (_vector(rms_weight), eps, *_matrix(scale), *_matrix(shift), *_slots(index, x.device))
+    norm = _Norm(_vector(rms_weight), eps, *_matrix(scale), *_matrix(shift), *_slots(index, x.device))
     arguments = (output, scales, total, len(x), *_matrix(x), *update, *norm)
     launch(triton_chains.residual_norm, x.shape, *arguments, whole_rows=True)
     return x if total is None else total, _result(output, scales)
 
 
-def _update_arguments(residual: Residual) -> tuple[object, ...]:
+def _update_arguments(residual: Residual) -> _Update:
     second_update = None if residual.second_update is None else residual.second_update.contiguous()
     norm = (_vector(residual.rms_weight), residual.eps)
     gate = (*_matrix(residual.gate), *_slots(residual.slots, residual.base.device))
-    return *_matrix(residual.update), second_update, *norm, *gate
+    return _Update(*_matrix(residual.update), second_update, *norm, *gate)
 
 
 def activate(

@@ -112,7 +112,7 @@ class Executor:
             identity = identity.partition(b"/")[0]  # a worker's second thread adds a suffix
             if worker := self._workers.get(identity):
                 yield worker, self._decode(data)
-            if not self._socket.getsockopt(zmq.EVENTS) & _READABLE:  # far cheaper than a `recv` that fails
+            if not int(self._socket.getsockopt(zmq.EVENTS)) & _READABLE:  # far cheaper than a `recv` that fails
                 return
 
     def adopt(self, worker: WorkerProcess, handle: TensorHandle) -> TensorHandle:

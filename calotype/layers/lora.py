@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from calotype.layers.shards import ShardGroup
 
 Changes = Sequence[tuple[Place, Change]]
 """One file, as this rank holds it. A change to a layer's bias has nothing else in it."""
+
+_mix_numbers = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class StackedLowRank:
         y.view(-1, len(self.up)).addmm_(linear(x, self.down).flatten(0, -2), self.up.T, alpha=self.scale)
 
 
-def stack_low_ranks(updates: Sequence[Update]) -> tuple[list[StackedLowRank], list[Update]]:
+def _stack_low_ranks(updates: Sequence[Update]) -> tuple[list[StackedLowRank], list[Update]]:
     """The stacks, and the updates that fit in none. In a layer with a DoRA the order matters, so it gets no stack."""
     with_dora = {update.place.layer for update in updates if update.change.magnitude}
     by_layer: dict[Linear, list[Update]] = {}
@@ -146,31 +149,47 @@ def by_place(updates: Iterable[Update]) -> dict[Place, list[Update]]:
     return grouped
 
 
-def apply_updates(stacks: Iterable[StackedLowRank], updates: Iterable[Update]) -> contextlib.ExitStack:
-    """Make the models compute with the updates until the result is closed. If this fails, nothing has changed.
+class Mix:
+    """Updates that are ready to apply. Each time, the layers compute with the same tensors, as a CUDA graph needs."""
 
-    Ranks may differ in what they have applied between forwards, so nothing here may wait for another rank.
-    """
-    with contextlib.ExitStack() as undo:
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self._stacks, others = _stack_low_ranks(updates)
+        self._by_place = by_place(others)
+        self._hooks: dict[Place, Callable[..., None]] = {}
+        self.number = next(_mix_numbers)
+        for place, own in self._by_place.items():
+            if isinstance(place.layer, nn.Linear):
+                self._hooks[place] = functools.partial(_after_linear, own)
+            elif place.layer is not None and not isinstance(place.layer, Linear):
+                self._hooks[place] = _ConvolutionHook(own)
 
-        def add_corrections(layer: Linear, *corrections: Correction) -> None:
-            undo.callback(layer.adapt, layer.corrections)
-            layer.adapt((*layer.corrections, *corrections))
+    @property
+    def nbytes(self) -> int:
+        """Beyond the files' own."""
+        return sum(stack.own_bytes for stack in self._stacks)
 
-        for stack in stacks:
-            add_corrections(stack.layer, stack)
-        for place, own in by_place(updates).items():
-            layer = place.layer
-            if isinstance(layer, Linear):
-                add_corrections(layer, *own)
-            elif isinstance(layer, nn.Linear):
-                undo.enter_context(layer.register_forward_hook(functools.partial(_after_linear, own)))
-            elif layer is not None:
-                undo.enter_context(layer.register_forward_hook(_ConvolutionHook(own)))
-            else:  # a norm or a table, which is small enough to keep a copy of
-                undo.callback(place.write, place.held.clone())
-                place.write(merged(place.matrix(), own))
-        return undo.pop_all()
+    def apply(self) -> contextlib.ExitStack:
+        """Make the models compute with the updates until the result is closed. If this fails, nothing has changed.
+
+        Ranks may differ in what they have applied between forwards, so nothing here may wait for another rank.
+        """
+        with contextlib.ExitStack() as undo:
+
+            def add_corrections(layer: Linear, *corrections: Correction) -> None:
+                undo.callback(layer.adapt, layer.corrections)
+                layer.adapt((*layer.corrections, *corrections))
+
+            for stack in self._stacks:
+                add_corrections(stack.layer, stack)
+            for place, own in self._by_place.items():
+                if isinstance(place.layer, Linear):
+                    add_corrections(place.layer, *own)
+                elif place.layer is not None:
+                    undo.enter_context(place.layer.register_forward_hook(self._hooks[place]))
+                else:  # a norm or a table, which is small enough to keep a copy of
+                    undo.callback(place.write, place.held.clone())
+                    place.write(merged(place.matrix(), own))
+            return undo.pop_all()
 
 
 def merged(base: Tensor, updates: Sequence[Update]) -> Tensor:

@@ -36,8 +36,6 @@ class Transformer(nn.Module, ABC):
     """Of the vectors that `modulate_schedule` makes, if it makes any."""
     replays = False
     """Whether a forward depends only on the tensors of its batch and their shapes, so that it may be a CUDA graph."""
-    device = torch.device("cpu")
-    """Where it computes. The runner sets it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,8 +61,8 @@ class Transformer(nn.Module, ABC):
         return self.head(hidden, condition, batch)
 
     def rope(self, positions: Tensor) -> Tensor:
-        """A table with an entry for each token, from `positions` on the CPU. It becomes `batch.layout.rope`."""
-        return rope_table(upload(positions, self.device), self.rope_axes, self.rope_theta, self.rope_precision)
+        """A table with an entry for each token, which becomes `batch.layout.rope`."""
+        return rope_table(positions, self.rope_axes, self.rope_theta, self.rope_precision)
 
     @abstractmethod
     def condition(self, batch: ForwardBatch) -> Any:
@@ -122,6 +120,13 @@ class Transformer(nn.Module, ABC):
     def modulate_schedule(self, times: Tensor) -> Tensor:
         """[times, `scheduled_width`]. Each comes back in `batch.vectors`, for the slots that have that time."""
         raise NotImplementedError(f"{type(self).__name__} computes nothing for a whole schedule")
+
+
+def position_table(transformer: Transformer, positions: Tensor, device: torch.device) -> Tensor:
+    """The usual table is made on the device. A family's own `rope` has always been given positions on the CPU."""
+    if type(transformer).rope is Transformer.rope:
+        positions = upload(positions, device)
+    return upload(transformer.rope(positions), device)
 
 
 def run_alone(blocks: Any, hidden: Tensor, condition: Any, rope: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calotype.errors import describe
 from calotype.logs import get_logger
+from calotype.memory.held import HeldCache
 from calotype.memory.shortage import is_out_of_memory
 
 logger = get_logger(__name__)
@@ -26,15 +27,14 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 class GraphCache:
     """All graphs share one pool of memory, so they must run on one stream, and a result is copied out at once.
 
-    Whoever plans the memory sets `has_room`, without which nothing is recorded, and `replays_encoders`.
+    Whoever plans the memory sets `replays_encoders`, and `make_room`, which says whether one more may be recorded.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.has_room: Callable[[], bool] = lambda: False
+        self.make_room: Callable[[], bool] = lambda: False
         self.replays_encoders: Callable[[], bool] = lambda: False
         self._device = device
-        self._graphs: LRUCache[Hashable, _Graph] = LRUCache(MOST_GRAPHS)
-        self._input_bytes: dict[Hashable, int] = {}  # apart, because reading `_graphs` counts as a use
+        self._graphs: HeldCache[_Graph] = HeldCache(MOST_GRAPHS)
         self._calls: LRUCache[Hashable, int] = LRUCache(16 * MOST_GRAPHS)  # of the shapes that have no graph
         self._failed: set[str] = set()
         self._stream: torch.cuda.Stream | None = None
@@ -45,12 +45,11 @@ class GraphCache:
         return len(self._graphs)
 
     def held_bytes(self) -> int:
-        return self._pool_bytes + sum(self._input_bytes.values())
+        return self._pool_bytes + self._graphs.nbytes
 
     def clear(self) -> None:
         """Call before anything moves that a graph reads, such as weights or the K/V pool."""
         self._graphs.clear()
-        self._input_bytes = {}
         self._pool = None  # torch cannot use a pool again once its last graph has gone
         self._pool_bytes = 0
 
@@ -79,8 +78,8 @@ class GraphCache:
 
     def _is_worth_recording(self, key: Hashable) -> bool:
         self._calls[key] = self._calls.get(key, 0) + 1
-        needed = _CALLS_TO_DISPLACE if len(self._graphs) == MOST_GRAPHS else 1
-        return self._calls[key] >= needed and self.has_room()
+        needed = _CALLS_TO_DISPLACE if self._graphs.is_full else 1
+        return self._calls[key] >= needed and self.make_room()
 
     def _record(self, name: str, key: Hashable, function: Callable[[T], Tensor], inputs: T) -> Tensor:
         buffers: list[Tensor] = []
@@ -94,8 +93,6 @@ class GraphCache:
             self._give_up(name, key, error)
             return result
         del self._calls[key]
-        sizes = self._input_bytes | {key: sum(buffer.nbytes for buffer in buffers)}
-        self._input_bytes = {own: sizes[own] for own in self._graphs}
         segments = torch.cuda.memory_snapshot()
         self._pool_bytes = sum(own["total_size"] for own in segments if own["segment_pool_id"] == self._pool)
         return result
@@ -115,6 +112,7 @@ class _Graph:
 
     def __init__(self, call: Callable[[], Tensor], buffers: list[Tensor], pool: Any, stream: torch.cuda.Stream) -> None:
         self.is_checked = False
+        self.nbytes = sum(buffer.nbytes for buffer in buffers)
         self._buffers = buffers
         self._graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would wait for the device and empty the allocator's cache. A decode may run meanwhile.

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from calotype.ipc.messages import DecodeDone, Message, StepProgress
+from calotype.logs import get_logger
 from calotype.models.base.state import DiffusionRequestState
 from calotype.outputs import DiffusionOutput, RunnerOutput
 from calotype.runner import decoding
 from calotype.runner import device as devices
 from calotype.runner.faults import Fault
 from calotype.runner.model_runner import DiffusionModelRunner
+
+logger = get_logger(__name__)
 
 _MOST_WAITING_PREVIEWS = 16  # of one request, whose result comes after them all
 
@@ -76,7 +79,10 @@ class BackgroundDecoder:
             self._add(queue, _Job(lambda: progress, decodes=False))
             return
         as_now = copy.copy(state)
-        run = functools.partial(self._preview, as_now, prediction, devices.mark(self._device), queue.cancelled)
+        prediction = prediction.clone()  # or it would keep those of the whole batch
+        exclusive = not self._runner.residency.fits_decode_beside_steps()
+        stepped = devices.mark(self._device)
+        run = functools.partial(self._preview, as_now, prediction, stepped, queue.cancelled, exclusive=exclusive)
         self._add(queue, _Job(run, decodes=True))
 
     def cancel(self, request_id: str) -> None:
@@ -109,8 +115,11 @@ class BackgroundDecoder:
 
     def _take_turn(self, queue: _Queue) -> None:
         while True:
-            if message := queue.jobs[0].run():
-                self._send(message)
+            try:
+                if message := queue.jobs[0].run():
+                    self._send(message)
+            except Exception:  # the future would hide it, and the request's other jobs would never run
+                logger.exception("the decoding thread could not report")
             with self._queueing:
                 has_decoded = queue.jobs.popleft().decodes and not queue.cancelled.is_set()
                 if queue.jobs and has_decoded:
@@ -132,8 +141,11 @@ class BackgroundDecoder:
         prediction: Tensor,
         stepped: torch.cuda.Event | None,
         cancelled: threading.Event,
+        *,
+        exclusive: bool,
     ) -> StepProgress | None:
-        result = self._attempt(lambda: decoding.preview(self._runner, state, prediction, cancelled.is_set), stepped)
+        decode = functools.partial(decoding.preview, self._runner, state, prediction, cancelled.is_set)
+        result = self._attempt(decode, stepped, exclusive=exclusive)
         if cancelled.is_set():
             return None
         if isinstance(result, Fault):
@@ -142,22 +154,26 @@ class BackgroundDecoder:
         return _progress(state, result)
 
     def _attempt(
-        self, decode: Callable[[], DiffusionOutput], after: torch.cuda.Event | None
+        self, decode: Callable[[], DiffusionOutput], after: torch.cuda.Event | None, *, exclusive: bool = False
     ) -> DiffusionOutput | Fault:
-        """Beside the steps and, if memory is short, between two of them."""
+        """Beside the steps or, if `exclusive`, between two. If memory runs out, again with all that can be freed."""
         self._allocated_at_start = devices.allocated_bytes(self._device)
-        for exclusion in (contextlib.nullcontext(), self.stepping):
-            try:
-                with exclusion, self._decoding, devices.beside_steps(self._stream, after):
-                    if exclusion is self.stepping:
-                        self._runner.family.graphs.clear()
-                    return decode()
-            except Exception as error:
-                fault = Fault.of(error, "decode", self._runner.rank)
-            if not fault.out_of_memory:
-                break
-            devices.release_cached_memory(self._device)
-        return fault
+        with self.stepping if exclusive else contextlib.nullcontext():
+            result = self._run(decode, after)
+        if isinstance(result, Fault) and result.out_of_memory:
+            with self.stepping:
+                self._runner.family.graphs.clear()
+                devices.release_cached_memory(self._device)
+                result = self._run(decode, after)
+                devices.release_cached_memory(self._device)
+        return result
+
+    def _run(self, decode: Callable[[], DiffusionOutput], after: torch.cuda.Event | None) -> DiffusionOutput | Fault:
+        try:
+            with self._decoding, devices.beside_steps(self._stream, after):
+                return decode()
+        except Exception as error:
+            return Fault.of(error, "decode", self._runner.rank)
 
 
 def _progress(state: DiffusionRequestState, output: DiffusionOutput) -> StepProgress:

@@ -108,7 +108,7 @@ class DecodeCheck:
 
     def _room(self) -> int:
         device = self._family.device
-        return devices.free_bytes(device) - devices.margin_bytes(device)
+        return devices.free_bytes(device) - devices.margin_bytes(device) - self._family.graphs.held_bytes()
 
     def _estimate(self, size: DecodeSize) -> float | None:
         """From above. Decoders work a frame at a time, so only their results grow with frames and outputs."""

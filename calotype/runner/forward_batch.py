@@ -15,7 +15,7 @@ from calotype.attention import DiffusionPagedAttentionRow, FullAttentionSpans
 from calotype.attention.plan import AttentionMetadata, QuerySegment, RowKeys, upload
 from calotype.layers.batch import ForwardBatch, Segment, TokenLayout
 from calotype.layers.shards import shares
-from calotype.layers.transformer import Transformer
+from calotype.layers.transformer import Transformer, position_table
 from calotype.models.base.family import NativeFamily
 from calotype.models.base.state import DiffusionRequestState
 from calotype.runner.attention_scope import AttentionScope, LoopScope, StepScope
@@ -150,7 +150,7 @@ class ForwardBatchBuilder:
     def _position_table(self, state: DiffusionRequestState, positions: Tensor, transformer: Transformer) -> Tensor:
         tables = state.position_tables.setdefault(transformer, WeakIdKeyDictionary())
         if positions not in tables:
-            tables[positions] = upload(transformer.rope(positions), self._family.device)
+            tables[positions] = position_table(transformer, positions, self._family.device)
         return tables[positions]
 
     def _stream_rows(self, by_rank: list[list[Piece]], in_stream: Sequence[bool]) -> StreamRows:

@@ -145,8 +145,6 @@ class DiffusionModelRunner:
         self.kv_pool = KVPool(config, self.native, attention, self.grid)
         self.batch_builder = ForwardBatchBuilder(self.native, self.kv_pool, self.grid.sequence, one_form=config.compile)
         self.block_skipper = BlockSkipper(self.batch_builder, self.grid.sequence)
-        for expert in self.native.transformers:
-            self.native[expert].device = self.device
         is_alone = self.grid.tensor.size == self.grid.sequence.size == 1  # ranks could not agree on a failed recording
         if is_alone and any(transformer.replays for transformer in self.native.transformers.values()):
             self._step_graphs = StepGraphs(self.native)

@@ -50,6 +50,10 @@ class Residency:
         """Whether CUDA graphs are on, and the transformers' weights stay where a graph would look for them."""
         return False
 
+    def fits_decode_beside_steps(self) -> bool:
+        """The plan itself has room only for the larger of the two."""
+        return True
+
     def pool_pages(self) -> tuple[int | None, int]:
         """The pool's usual size, if the plan settles it, and the size to which offload lets it grow."""
         return None, 0
@@ -167,7 +171,7 @@ class _NativeResidency(_PlannedResidency):
         self._offloader = Offloader(movable_in(family), Uploader(family.device))
         self._offloader.apply(self._first.placement)
         self._graphs = family.graphs
-        self._graphs.has_room = lambda: self._spare_bytes() >= _ROOM_TO_RECORD * self._first.budget
+        self._graphs.make_room = self._make_room_for_graph
         self._graphs.replays_encoders = lambda: self._config.cuda_graphs and not self._offloader.bytes_on_host()
 
     def figures(self) -> dict[str, Any]:
@@ -181,6 +185,9 @@ class _NativeResidency(_PlannedResidency):
     @property
     def streams_encoders(self) -> bool:
         return self._plan.placement.offload != "none"
+
+    def fits_decode_beside_steps(self) -> bool:
+        return self._spare_bytes() >= self._work_for(self._workloads.values())
 
     def pool_pages(self) -> tuple[int | None, int]:
         forecast = self._forecast
@@ -240,14 +247,24 @@ class _NativeResidency(_PlannedResidency):
         return dataclasses.replace(plan, pool=self._pool_pages * forecast.page_bytes)
 
     def _work_for(self, workloads: Collection[Workload]) -> int:
+        if not workloads:
+            return 0
         surplus = max(self._surpluses.get(workload.size, 0) for workload in workloads)
         return self._forecast.work.bytes_for(workloads) + self._loras.held_bytes() + surplus
 
     def _spare_bytes(self) -> int:
         """What the budget has left beside the weights, the pool, the graphs and the requests that are here."""
         held = self._plan.placement.on_gpu + self._pool_pages * self._forecast.page_bytes + self._graphs.held_bytes()
-        work = self._work_for(self._workloads.values()) if self._workloads else 0
-        return self._first.budget - held - work
+        return self._first.budget - held - self._work_for(self._workloads.values())
+
+    def _make_room_for_graph(self) -> bool:
+        needed = _ROOM_TO_RECORD * self._first.budget
+        if self._spare_bytes() < needed:
+            return False
+        free, _ = torch.cuda.mem_get_info()
+        if free < needed:  # during a recording, torch neither uses its cache nor frees it
+            torch.cuda.empty_cache()
+        return True
 
     def _planned_pages(self, workloads: Collection[Workload]) -> int:
         """In an engine that started without offload, the pool gives up its room before any weights move."""

@@ -131,20 +131,22 @@ def test_graphs_give_the_eager_result_across_prompts_sizes_loras_and_a_sleep(fam
     first = first_call(family, num_inference_steps=5, output_type="latent")
     changes = [{}, {"prompt": "a hen"}, {"prompt": "a cat", "seed": 3}, {"width": 32}, {"lora": lora}, {}]
     results = {}
+
+    def latents(client, **change):
+        result = client.generate(**first | change)
+        return (result.frames if result.images is None else result.images).float()
+
     for graphs in (False, True):
         options = {"cuda_graphs": graphs, "diffusion_model_runner_cls": "tests.gpu.strict_runner.CountingRunner"}
         with calotype.Client(model, dtype=dtype, kv_cache_pages=256, **options) as client:
-            results[graphs] = [client.generate(**first | change) for change in changes]
+            results[graphs] = [latents(client, **change) for change in changes]
             client.sleep()
             client.wake_up()
-            results[graphs].append(client.generate(**first))
+            results[graphs].append(latents(client))
             (replays,) = client.collective_rpc("replays")
             assert (replays["count"] > 10, replays["failed"]) == (graphs, [])
     for eager, replayed in zip(results[False], results[True], strict=True):
-        expected, actual = (
-            torch.as_tensor(r.frames if r.images is None else r.images).float() for r in (eager, replayed)
-        )
-        assert (actual - expected).norm() <= (1e-4 if dtype == "float32" else 5e-2) * expected.norm()
+        assert (replayed - eager).norm() <= (1e-4 if dtype == "float32" else 5e-2) * eager.norm()
 
 
 def test_a_decode_that_cannot_fit_is_refused_and_the_pool_makes_room_for_one_that_can(qwen):

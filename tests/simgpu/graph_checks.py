@@ -16,7 +16,7 @@ GPU = torch.device("cuda", 0)
 
 def new_cache():
     cache = graphs.GraphCache(GPU)
-    cache.has_room = lambda: True
+    cache.make_room = lambda: True
     return cache
 
 
@@ -52,7 +52,7 @@ def one_graph_for_each_shape(warnings):
     assert (cache.held_bytes(), card.allocated) == (0, 0)
     assert_always_right(cache, square, square)
 
-    cache.has_room = lambda: False
+    cache.make_room = lambda: False
     assert replays_of(lambda: assert_always_right(cache, square, square, length=6)) == 0
 
 

@@ -1,24 +1,23 @@
 """The LoRAs that a worker has loaded, and which of them are in effect."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from cachetools import LRUCache
 from torch import nn
 
 from calotype.config import is_encoder
 from calotype.errors import InvalidRequestError, describe
 from calotype.inputs.lora_files import fingerprint
-from calotype.layers.lora import Changes, StackedLowRank, Update, apply_updates, stack_low_ranks, updates_of
+from calotype.layers.lora import Changes, Mix, updates_of
 from calotype.loader.components import Loader
 from calotype.loader.layouts import table_of
 from calotype.loader.lora.converter import Converter
 from calotype.loader.lora.matching import Adaptable
 from calotype.loader.lora.reading import LoRA, read_lora
+from calotype.memory.held import HeldCache
 from calotype.request import LoRAFile
 
 _LONGEST_CAUSE = 1000
@@ -31,14 +30,9 @@ class _Held:
     warnings: list[str]
     adapts_encoders: bool
 
-
-@dataclass
-class _Mix:
-    """Some files at their scales, ready to apply. Stacks take memory, and a DoRA a pass over its layers' weights."""
-
-    number: int
-    stacks: list[StackedLowRank]
-    updates: list[Update]
+    @property
+    def nbytes(self) -> int:
+        return sum(change.nbytes for _, change in self.changes)
 
 
 class LoRACache:
@@ -57,11 +51,8 @@ class LoRACache:
         self._components = components
         self._converter = converter
         self._models: dict[str, Adaptable] = {}
-        self._loaded: LRUCache[tuple[str, str | None], _Held] = LRUCache(loader.config.max_loras)
-        self._sizes: dict[tuple[str, str | None], int] = {}  # apart, because reading `_loaded` counts as a use
-        self._mixes: LRUCache[tuple[LoRAFile, ...], _Mix] = LRUCache(_KEPT_MIXES)
-        self._mix_sizes: dict[tuple[LoRAFile, ...], int] = {}
-        self._mix_numbers = itertools.count(1)
+        self._loaded: HeldCache[_Held] = HeldCache(loader.config.max_loras)
+        self._mixes: HeldCache[Mix] = HeldCache(_KEPT_MIXES)  # stacks take time to make, and a DoRA far more
         self._applied = contextlib.ExitStack()
         self._warnings: list[str] = []
         self.active: tuple[LoRAFile, ...] = ()
@@ -81,7 +72,7 @@ class LoRACache:
         self._warnings = []
         if files:
             mix = self._mix(files, loras)
-            self._applied = apply_updates(mix.stacks, mix.updates)
+            self._applied = mix.apply()
             self.mix_number = mix.number
         self.active = files
         self.of_encoders = tuple(file for file in files if loras[file].adapts_encoders)
@@ -92,12 +83,11 @@ class LoRACache:
         """Let go of the files, and of the models' tensors, which may then move."""
         self.activate(())
         self._loaded.clear()
-        self._sizes = {}
-        self._forget_mixes()
+        self._mixes.clear()
         self._models = {}
 
     def held_bytes(self) -> int:
-        return sum(self._sizes.values()) + sum(self._mix_sizes.values())
+        return self._loaded.nbytes + self._mixes.nbytes
 
     def read(self, file: LoRAFile, device: torch.device) -> LoRA:
         """For models that compute on `device`. Its warnings name the file, and have been logged."""
@@ -119,18 +109,11 @@ class LoRACache:
             self._loader.warn(warning)
         return lora
 
-    def _mix(self, files: tuple[LoRAFile, ...], loras: Mapping[LoRAFile, _Held]) -> _Mix:
+    def _mix(self, files: tuple[LoRAFile, ...], loras: Mapping[LoRAFile, _Held]) -> Mix:
         if files not in self._mixes:
-            group = self._loader.shard_group
-            updates = [update for file in files for update in updates_of(loras[file].changes, file.scale, group)]
-            mix = self._mixes[files] = _Mix(next(self._mix_numbers), *stack_low_ranks(updates))
-            sizes = self._mix_sizes | {files: sum(stack.own_bytes for stack in mix.stacks)}
-            self._mix_sizes = {own: sizes[own] for own in self._mixes}
+            by_file = [updates_of(loras[file].changes, file.scale, self._loader.shard_group) for file in files]
+            self._mixes[files] = Mix([update for updates in by_file for update in updates])
         return self._mixes[files]
-
-    def _forget_mixes(self) -> None:
-        self._mixes.clear()
-        self._mix_sizes = {}
 
     def _adaptable(self, component: str, model: nn.Module, device: torch.device) -> Adaptable:
         checkpoint = self._loader.checkpoint
@@ -146,9 +129,7 @@ class LoRACache:
                 for place, change in placed:
                     dtype = self._loader.dtype if place.is_opaque else place.dtype
                     changes.append((place, change.to(place.device, dtype if place.layer else torch.float32)))
-            if len(self._loaded) == self._loaded.maxsize:  # a mix would keep the file that now leaves
-                self._forget_mixes()
+            if self._loaded.is_full:  # a mix would keep the file that now leaves
+                self._mixes.clear()
             self._loaded[key] = _Held(changes, lora.warnings, any(map(is_encoder, lora.changes)))
-            sizes = self._sizes | {key: sum(change.nbytes for _, change in changes)}
-            self._sizes = {own: sizes[own] for own in self._loaded}
         return self._loaded[key]

@@ -10,6 +10,8 @@ from calotype.attention.plan import upload
 from calotype.models.base.family import Family
 from calotype.segments import Prompt
 
+Encode = Callable[[Tensor, Tensor], Tensor]
+
 _MOST_REPLAYED_TOKENS = 1024  # beyond this the GPU is the bound, and not the host
 _PADDING_STEP = 64
 
@@ -22,26 +24,30 @@ def keep_layers(model: Any, depth: int) -> Any:
     return model
 
 
-def run_encoder(family: Family, key: Hashable, encode: Callable[..., Tensor], *tokens: Tensor) -> Tensor:
-    """`encode` of ids and whatever goes with them, each [1, tokens] and on the CPU. On a GPU it is a CUDA graph.
+def run_encoder(family: Family, key: Hashable, encode: Encode, ids: Tensor, mask: Tensor) -> Tensor:
+    """`encode(ids, mask)`, as a CUDA graph where that pays. Both are [1, tokens] and on the CPU.
 
     `key` tells this `encode` from the family's others.
     """
-    inputs = [upload(tensor, family.device) for tensor in tokens]
-    if not family.graphs.replays_encoders() or tokens[0].shape[1] > _MOST_REPLAYED_TOKENS:
+    inputs = [upload(ids, family.device), upload(mask, family.device)]
+    # transformers drops a mask of all ones, but not while recording, so a graph would have other kernels.
+    if not _replays(family, ids.shape[1]) or mask.all():
         return encode(*inputs)
     loras = family.lora_cache.mix_number if family.lora_cache.of_encoders else 0
     return family.graphs.run("text encoder", (key, loras), lambda own: encode(*own), inputs)
 
 
-def encode_unpadded(family: Family, key: Hashable, encode: Callable[..., Tensor], ids: Sequence[int]) -> Tensor:
-    """As `run_encoder`, for `encode(ids, mask)` and a text of any length. Masked padding lets lengths share a graph."""
-    padding = 0
-    if family.graphs.replays_encoders():
-        # There is always some, or transformers would drop the mask and take another kernel outside a graph than in it.
-        padding = _PADDING_STEP - len(ids) % _PADDING_STEP
+def encode_unpadded(family: Family, key: Hashable, encode: Encode, ids: Sequence[int]) -> Tensor:
+    """As `run_encoder`, for a text of any length. Masked padding lets many lengths share a graph."""
+    padding = _PADDING_STEP - len(ids) % _PADDING_STEP
+    if not _replays(family, len(ids) + padding):
+        padding = 0
     mask = torch.tensor([[1] * len(ids) + [0] * padding])
     return run_encoder(family, key, encode, torch.tensor([[*ids, *[0] * padding]]), mask)[: len(ids)]
+
+
+def _replays(family: Family, tokens: int) -> bool:
+    return tokens <= _MOST_REPLAYED_TOKENS and family.graphs.replays_encoders()
 
 
 def last_states(family: Family, model: Any, ids: Sequence[int]) -> Tensor:

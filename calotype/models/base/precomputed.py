@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from calotype.layers.positions import positions_of
+from calotype.layers.transformer import position_table
 from calotype.models.base.family import remembered
 from calotype.models.base.state import DiffusionRequestState
 from calotype.segments import Branch, Picture, Text, argument_prefix
@@ -49,8 +50,8 @@ def _refine(
     transformer = family.first_expert
 
     def refine() -> Tensor:
-        rope = transformer.rope(torch.cat([positions_of(segment) for segment in segments]))
-        return transformer.refine(segments[0].stream, torch.cat(list(features)), rope.to(family.device))
+        rope = position_table(transformer, torch.cat([positions_of(segment) for segment in segments]), family.device)
+        return transformer.refine(segments[0].stream, torch.cat(list(features)), rope)
 
     contents = tuple(map(branch.content_of, segments))
     if not all(contents):

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from calotype.attention.plan import upload
 from calotype.layers.positions import patchify
 from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.logs import get_logger
 from calotype.models.base.autoencoder import Autoencoder
-from calotype.models.base.encoders import run_encoder
+from calotype.models.base.encoders import last_states
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
@@ -44,15 +45,14 @@ class Flux(SegmentFamily):
         if len(self.t5_tokenizer.encode(prompt.text, verbose=False)) > prompt.length:
             logger.warning("a prompt is cut to max_sequence_length=%d tokens", prompt.length)
         ids = self._token_ids(self.t5_tokenizer, prompt.text, prompt.length)
-        return run_encoder(self, "T5", lambda ids: self.text_encoder_2(ids).last_hidden_state[0], ids).to(self.dtype)
+        return last_states(self, self.text_encoder_2, ids).to(self.dtype)
 
     def encode_pooled(self, prompt: Prompt) -> Tensor:
         ids = self._token_ids(self.clip_tokenizer, prompt.text, self.clip_tokenizer.model_max_length)
-        return run_encoder(self, "CLIP", lambda ids: self.text_encoder(ids).pooler_output[0], ids)
+        return self.text_encoder(upload(torch.tensor([ids]), self.device)).pooler_output[0]
 
-    def _token_ids(self, tokenizer: Any, text: str, length: int) -> Tensor:
-        tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        return tokens.input_ids
+    def _token_ids(self, tokenizer: Any, text: str, length: int) -> list[int]:
+        return tokenizer.encode(text, padding="max_length", max_length=length, truncation=True)
 
     def times(self, state: DiffusionRequestState, segment: SegmentSpec) -> tuple[float, ...]:
         return state.time, state.sampling.guidance_scale or 0.0
