@@ -6,15 +6,9 @@ import diffusers
 import pytest
 import torch
 
-from calotype.layers.upsampling import DoublingConv
-from calotype.models.qwen_image.still_vae import specialise
-
-SHAPES = {
-    "published depth": {"base_dim": 6, "decoder_base_dim": 9},
-    "patches": {"base_dim": 8, "decoder_base_dim": 8, "dim_mult": [1, 2, 2], "temperal_downsample": [False, False]}
-    | {"patch_size": 4, "in_channels": 64, "out_channels": 64},
-    "plain": {"base_dim": 8, "decoder_base_dim": 8, "dim_mult": [1, 2, 4, 4, 4], "is_residual": False},
-}
+from calotype.vae import specialise
+from calotype.vae.layers import DoublingConv, Half
+from tests.vae.reference import VAES, check_vae, picture_for, stock_vae
 
 
 @torch.inference_mode()
@@ -24,12 +18,44 @@ def test_doubling_then_convolving_is_one_transposed_convolution():
     torch.testing.assert_close(DoublingConv(conv)(x), conv(torch.nn.functional.interpolate(x, scale_factor=2.0)))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-5)])
-def test_a_still_picture_encodes_and_decodes_as_in_diffusers(shape, dtype, tolerance):
-    torch.manual_seed(0)
-    stock = diffusers.AutoencoderKLQwenImage21(**SHAPES[shape]).to(dtype).requires_grad_(False)
-    ours = specialise(copy.deepcopy(stock))
-    pixels, latents = torch.randn(1, 4, 1, 32, 48, dtype=dtype), torch.randn(1, 64, 1, 2, 3, dtype=dtype)
-    for run in (lambda vae: vae.encode(pixels).latent_dist.mode(), lambda vae: vae.decode(latents).sample):
-        torch.testing.assert_close(run(ours), run(stock), rtol=0, atol=tolerance)
+@pytest.mark.parametrize("name", VAES)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), pytest.param(torch.float64, 1e-5, marks=pytest.mark.full)]
+)
+def test_a_still_picture_encodes_and_decodes_as_in_diffusers(name, dtype, tolerance):
+    ours = check_vae(stock_vae(name).to(dtype), picture_for(name).to(dtype), tolerance)
+    assert isinstance(ours.encoder, Half) and isinstance(ours.decoder, Half)
+
+
+@pytest.mark.parametrize(("name", "changes"), [("flux2", {"sample_size": 32}), ("qwen 1", {})])
+def test_tiles_blend_as_in_diffusers(name, changes):
+    stock = stock_vae(name, **changes)
+    stock.enable_tiling(*((32, 32, 24, 24) if "qwen" in name else ()))
+    check_vae(stock, picture_for(name, 40, 48), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["flux2", "qwen 1", "qwen 2.1"])
+@torch.inference_mode()
+def test_every_layer_leaves_the_channels_last_even_after_a_move(name):
+    vae = copy.deepcopy(specialise(stock_vae(name))).double()
+    layouts = []
+    for layer in (*vae.encoder.layers, *vae.decoder.layers):
+        layer.register_forward_hook(lambda layer, inputs, result: layouts.append(result.stride(1)))
+    vae(picture_for(name).double())
+    assert set(layouts) == {1}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: stock_vae("flux1", act_fn="gelu"),
+        lambda: stock_vae("flux1", up_block_types=["AttnUpDecoderBlock2D"] * 2),
+        lambda: stock_vae("qwen 1", attn_scales=[1.0]),
+        lambda: diffusers.AutoencoderKLWan(base_dim=4),
+    ],
+    ids=["activation", "blocks", "attention", "class"],
+)
+def test_an_unknown_architecture_stays_stock(build):
+    vae = build()
+    before = list(vae.modules())
+    assert list(specialise(vae).modules()) == before

@@ -64,7 +64,8 @@ class Autoencoder(nn.Module):
 
     def decode_with(self, vae: Any, tokens: Tensor, shape: Sequence[int]) -> Tensor:
         """One output at a time, which takes the least memory."""
-        return torch.cat([vae.decode(self.latents(one, shape), return_dict=False)[0] for one in tokens.split(1)])
+        outputs = [vae.decode(self.latents(one, shape), return_dict=False)[0] for one in tokens.split(1)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _configured_statistics(self) -> tuple[Tensor, Tensor]:
         config = self.vae.config

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from calotype.layers.positions import patchify
-from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.logs import get_logger
 from calotype.models.base.autoencoder import Autoencoder
@@ -17,6 +16,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.segments import Prompt, SegmentSpec
+from calotype.vae import specialise
 
 logger = get_logger(__name__)
 
@@ -36,7 +36,7 @@ class Flux(SegmentFamily):
             self.text_encoder = loader.model("text_encoder")
             self.text_encoder_2 = loader.model("text_encoder_2")
         if loader.is_leader:
-            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """Neither the encoder nor the transformer masks the padding, so its length changes the picture."""

@@ -5,7 +5,6 @@ from typing import Any
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch import Tensor
 
-from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.encoders import ids_and_mask, joined_states, keep_layers
@@ -14,6 +13,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.models.flux2_klein.plan import TEXT_LAYERS, KleinConfig, stride_of
 from calotype.models.flux2_klein.transformer import KleinTransformer
 from calotype.segments import Prompt
+from calotype.vae import specialise
 
 
 class Klein(SegmentFamily):
@@ -48,6 +48,6 @@ class Klein(SegmentFamily):
 
 def load_autoencoder(loader: Loader) -> Autoencoder:
     """FLUX.2's VAE, which keeps the statistics of its latents in a batch norm."""
-    vae = speed_up_vae(loader.model("vae"), loader.device)
+    vae = specialise(loader.model("vae"))
     std = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
     return Autoencoder(vae, (2, 2), stride_of(loader.checkpoint), (vae.bn.running_mean, std))

@@ -13,6 +13,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.models.krea2.plan import LATENT_CHANNELS, STRIDE, KreaConfig, KreaIndex
 from calotype.models.krea2.transformer import KreaTransformer
 from calotype.segments import Prompt
+from calotype.vae import specialise
 
 _DISTILLED_SHIFT = 1.15
 
@@ -29,7 +30,7 @@ class Krea(SegmentFamily):
             encoder = loader.model("text_encoder").base_model.language_model
             self.text_encoder = keep_layers(encoder, max(self._index.layers))
         if loader.is_leader:
-            self.autoencoder = Autoencoder(loader.model("vae"), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
         self.load_transformer(loader, KreaTransformer, KreaConfig)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:

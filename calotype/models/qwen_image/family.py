@@ -8,10 +8,10 @@ from transformers import Qwen2VLImageProcessorPil
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.segment_family import SegmentFamily
-from calotype.models.qwen_image import still_vae
 from calotype.models.qwen_image.plan import STRIDE, QwenConfig
 from calotype.models.qwen_image.transformer import QwenImageTransformer
 from calotype.segments import Prompt
+from calotype.vae import specialise
 
 
 class QwenImage(SegmentFamily):
@@ -25,7 +25,7 @@ class QwenImage(SegmentFamily):
             self.text_encoder.language_model.norm = nn.Identity()  # the transformer reads the state before it
             self.vision_processor = Qwen2VLImageProcessorPil.from_pretrained(loader.checkpoint.locate("processor"))
         if loader.is_leader:
-            self.autoencoder = Autoencoder(still_vae.specialise(loader.model("vae")), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
 
     def encode_text(self, prompt: Prompt, pictures: list[Image.Image]) -> Tensor:
         """The encoder's state at every text token after the system message."""

@@ -14,6 +14,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.models.qwen_image_1.plan import LATENT_CHANNELS, STRIDE, Qwen1Config
 from calotype.models.qwen_image_1.transformer import QwenImage1Transformer
 from calotype.segments import Prompt
+from calotype.vae import specialise
 
 
 class QwenImage1(SegmentFamily):
@@ -31,7 +32,7 @@ class QwenImage1(SegmentFamily):
             else:
                 del self.text_encoder.visual
         if loader.is_leader:
-            self.autoencoder = Autoencoder(loader.model("vae"), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
         self.load_transformer(loader, QwenImage1Transformer, Qwen1Config)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calotype.layers.positions import unpatchify
-from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.encoders import keep_layers
@@ -20,6 +19,7 @@ from calotype.models.base.state import DiffusionRequestState
 from calotype.models.z_image.plan import LATENT_CHANNELS, STRIDE, ZImageArguments, ZImageConfig
 from calotype.models.z_image.transformer import TOKEN_WIDTH, ZImageTransformer
 from calotype.segments import Padding, Prompt, SegmentSpec, Target
+from calotype.vae import specialise
 
 
 class ZImage(SegmentFamily):
@@ -35,7 +35,7 @@ class ZImage(SegmentFamily):
             encoder = loader.model("text_encoder").base_model
             self.text_encoder = keep_layers(encoder, len(encoder.layers) - 1)
         if loader.is_leader:
-            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
         self.load_transformer(loader, ZImageTransformer, ZImageConfig)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
