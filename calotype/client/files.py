@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from calotype import __version__
+from calotype.client.png import encode_png
 from calotype.errors import InvalidRequestError
 
 USUAL_FPS = 16
@@ -44,6 +45,8 @@ def encode_picture(picture: Image.Image, suffix: str, prompt: str | None, settin
         info.add_text("prompt", prompt or "")
         info.add_text("seed", str(settings["seed"]))
         info.add_text("settings", json.dumps(settings, ensure_ascii=False))
+        if picture.mode in ("RGB", "RGBA") and not picture.info:  # Pillow would also write a profile that it has
+            return encode_png(np.asarray(picture), [chunk[:2] for chunk in info.chunks])
     content = io.BytesIO()
     picture.save(content, format_, **options)
     return content.getvalue()
