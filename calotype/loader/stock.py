@@ -53,7 +53,7 @@ class StockLoader:
         files = weights.files
         is_plain = self._is_usual_folder() and not files.stored.is_quantised
         is_plain = is_plain and files.shapes.keys() == files.stored.headers.keys()
-        if is_plain and not quantises and not self.offloaded:
+        if is_plain and not quantises and not self.offloaded and not self.dropped:
             return self._from_folder(files, self.device)
 
         files.warn_of_unused(self.warn)

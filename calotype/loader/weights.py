@@ -13,6 +13,7 @@ from calotype.layers.packing import Format, Packed, joined, quantise
 from calotype.layers.quant import PackedLinear
 from calotype.layers.shards import Alone, ShardGroup, Width, length_of, shard_of
 from calotype.loader.component_files import ComponentFiles, Warn
+from calotype.loader.copying import copy_in_pieces
 from calotype.loader.names import list_names
 from calotype.loader.quantiser import Quantiser, Role
 from calotype.loader.stored import ADVICE, Where
@@ -160,7 +161,7 @@ class Weights:
             self._claim_all(model)
             return
         for name, shape, where, held, offset in weight_slices(model):
-            held.copy_(self.read(name, shape, where).reshape(held.shape))
+            copy_in_pieces(held, self.read(name, shape, where).reshape(held.shape))
             if offset:
                 held.add_(offset)
         for layer in model.modules():
@@ -179,7 +180,7 @@ class Weights:
         if [length for length in shape if length != 1] != [length for length in tensor.shape if length != 1]:
             shape = tuple(tensor.shape)  # which is then refused
         if self.stored_format(name) is None:
-            tensor.copy_(self.read(name, shape).reshape(tensor.shape))
+            copy_in_pieces(tensor, self.read(name, shape).reshape(tensor.shape))
             return
         for start in range(0, shape[0], _ROWS_WIDENED_AT_ONCE):
             rows = slice(start, min(start + _ROWS_WIDENED_AT_ONCE, shape[0]))
@@ -188,7 +189,7 @@ class Weights:
     def read_rows(self, part: LinearPart, rows: slice) -> Tensor:
         """This rank's columns of some rows of a layer's weight, in float32 on the device."""
         blocks = [self.read(f"{part.name}.weight", part.shape, where).flatten(1) for where in part.wheres(rows)]
-        return torch.cat([block.to(self.device) for block in blocks], dim=1).float()
+        return torch.cat([self._on_device(block) for block in blocks], dim=1).float()
 
     def stored_format(self, name: str) -> Format | None:
         return self.files.format_of(name) if name in self.files.shapes else None
@@ -198,7 +199,13 @@ class Weights:
         if self.stored_format(name) != form or not self._quantiser.keeps(form, part):
             return quantise(self.read_rows(part, rows), form)
         self._claim(name, part.shape)
-        return joined([self.files.read_packed(name, where) for where in part.wheres(rows)], dim=1)
+        packed = joined([self.files.read_packed(name, where) for where in part.wheres(rows)], dim=1)
+        return Packed(form, self._on_device(packed.codes), packed.scales)
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self.device:
+            return tensor
+        return copy_in_pieces(torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device), tensor)
 
     def _claim_all(self, model: nn.Module) -> None:
         """Check names and shapes as a load would, and read no value."""
