@@ -1,11 +1,14 @@
 """The cheaper forms of VAE layers equal the stock ones."""
 
 import copy
+from types import SimpleNamespace
 
 import diffusers
 import pytest
 import torch
 
+from calotype.errors import GenerationError
+from calotype.models.base.family import NativeFamily
 from calotype.vae import specialise
 from calotype.vae.layers import DoublingConv, Half
 from tests.vae.reference import VAES, check_vae, picture_for, stock_vae
@@ -59,3 +62,14 @@ def test_an_unknown_architecture_stays_stock(build):
     vae = build()
     before = list(vae.modules())
     assert list(specialise(vae).modules()) == before
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("where", ["latents", "pixels"])
+def test_one_value_that_is_not_finite_fails_the_request(value, where):
+    tensors = {"latents": torch.zeros(1, 4, 8), "pixels": torch.zeros(1, 3, 40, 40, dtype=torch.bfloat16)}
+    tensors[where].view(-1)[17] = value
+    family = SimpleNamespace(decode=lambda state, latents: tensors["pixels"])
+    state = SimpleNamespace(latents=tensors["latents"], sampling=SimpleNamespace(output_type="pil"))
+    with pytest.raises(GenerationError, match="NaN or infinite"):
+        NativeFamily.post_decode(family, state)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from calotype.layers.positions import patchify, unpatchify
+from calotype.models.base.uploads import to_device
 
 
 class Autoencoder(nn.Module):
@@ -36,7 +37,7 @@ class Autoencoder(nn.Module):
         """The mean and log-variance of the latents, side by side. Pixels that are latents already have neither."""
         if pixels.ndim == 4 and len(self.patch) == 3:
             pixels = pixels.unsqueeze(2)
-        pixels = pixels.to(self.mean.device, self.vae.dtype)
+        pixels = to_device(pixels, self.mean.device, self.vae.dtype)
         if pixels.shape[1] == self.channels:
             return pixels
         return private_copy(self.vae, tiling).encode(pixels).latent_dist.parameters
@@ -47,7 +48,7 @@ class Autoencoder(nn.Module):
             return patchify(posterior, self.patch)
         latents, log_variance = posterior.chunk(2, dim=1)
         if generator is not None:
-            noise = torch.randn(latents.shape, generator=generator, dtype=latents.dtype).to(latents.device)
+            noise = to_device(torch.randn(latents.shape, generator=generator, dtype=latents.dtype), latents.device)
             latents = latents + torch.exp(0.5 * log_variance.clamp(-30, 20)) * noise
         return ((patchify(latents, self.patch) - self.mean) / self.std).contiguous()
 

@@ -22,6 +22,7 @@ from calotype.loader.lora.converter import Converter
 from calotype.loader.solvers import begin_at, take_step
 from calotype.models.base.autoencoder import private_copy
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.outputs import MediaKind
 from calotype.request import LoRAFile
 from calotype.segments import Prompt
@@ -209,8 +210,8 @@ class NativeFamily(Family, ABC):
 
     def initial_latents(self, state: DiffusionRequestState, inputs: Mapping[str, Any]) -> Tensor:
         if "latents" in inputs:
-            return self.pack_latents(state, torch.as_tensor(inputs["latents"]).to(self.device))
-        return torch.stack([self.noise(state, generator) for generator in state.generators]).to(self.device)
+            return self.pack_latents(state, to_device(torch.as_tensor(inputs["latents"]), self.device))
+        return to_device(torch.stack([self.noise(state, generator) for generator in state.generators]), self.device)
 
     def prepare_encode(self, state: DiffusionRequestState, encoded: Mapping[str, Tensor]) -> None:
         """Take in the leader's encodings. A request that resumes after losing its pages keeps its progress."""
@@ -245,8 +246,11 @@ class NativeFamily(Family, ABC):
         output_type = state.sampling.output_type
         if output_type == "latent":
             return Decoded(self.output_kind, self.unpack_latents(state, finite(state.latents)), self.frame_rate)
-        pixels = finite(self.decode(state, finite(state.latents)))
-        return Decoded(self.output_kind, present(pixels, output_type), self.frame_rate)
+        pixels = self.decode(state, state.latents)
+        extremes = _extremes(state.latents, pixels)
+        presented = present(pixels, output_type)
+        finite(extremes)  # only now, so that a GPU has the whole decode queued before the host waits for it
+        return Decoded(self.output_kind, presented, self.frame_rate)
 
     def end_chunk(self, state: DiffusionRequestState) -> None:
         """Follows each chunk's decode. The next chunk rebuilds its history."""
@@ -300,12 +304,17 @@ def finite(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _extremes(*tensors: Tensor) -> Tensor:
+    """They are finite only if all values are, and finding them writes nothing."""
+    return torch.stack([extreme.float() for tensor in tensors for extreme in (tensor.amin(), tensor.amax())])
+
+
 def present(pixels: Tensor, output_type: str | None) -> np.ndarray | Tensor:
     """Pixels in [-1, 1] with channels second, converted on the device so that "pil" moves a quarter of the bytes."""
-    pixels = (pixels * 0.5 + 0.5).clamp_(0, 1)
+    pixels = (pixels * 0.5).add_(0.5).clamp_(0, 1)
     if output_type == "pt":
         return pixels if pixels.ndim == 4 else pixels.transpose(1, 2)
     pixels = pixels.movedim(1, -1).float()
     if output_type != "np":
-        pixels = (pixels * 255).round_().to(torch.uint8)
+        pixels = pixels.mul_(255).round_().to(torch.uint8, memory_format=torch.contiguous_format)
     return pixels.contiguous().cpu().numpy()

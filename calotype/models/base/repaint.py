@@ -12,6 +12,7 @@ from calotype.errors import InvalidRequestError
 from calotype.layers.positions import patchify
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.segments import Repaint
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def encode_repaint(
     else:  # it may vary within a token, so it is made at the size of the latents and cut up like them
         mask = F.interpolate(pictures.mask(picture), posterior.shape[-2:])
         mask = patchify(mask.expand(-1, autoencoder.channels, -1, -1), autoencoder.patch[-2:])
-    return encoded | {_MASK: mask.to(family.device, encoded[SOURCE].dtype)}
+    return encoded | {_MASK: to_device(mask, family.device, encoded[SOURCE].dtype)}
 
 
 def noised_source(state: DiffusionRequestState) -> Tensor:

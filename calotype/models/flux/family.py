@@ -13,6 +13,7 @@ from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.segments import Prompt, SegmentSpec
@@ -65,8 +66,8 @@ class FluxFill(Flux):
         drawn = super().draw(state, inputs, pictures)
         repaint = state.first_branch.target.repaint
         assert repaint is not None
-        mask = pictures.mask(repaint.picture).to(self.device)
-        masked = pictures.pixels(repaint.picture).to(self.device) * (1 - mask)
+        mask = to_device(pictures.mask(repaint.picture), self.device)
+        masked = to_device(pictures.pixels(repaint.picture), self.device) * (1 - mask)
         posterior = self.autoencoder.posterior(masked, self.tiles_encoding(state))
         folded = patchify(nn.functional.pixel_unshuffle(mask, STRIDE // 2), self.patch)
         outputs = [

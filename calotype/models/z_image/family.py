@@ -16,6 +16,7 @@ from calotype.models.base.pictures import InputPictures
 from calotype.models.base.repaint import NOISE
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.models.z_image.plan import LATENT_CHANNELS, STRIDE, ZImageArguments, ZImageConfig
 from calotype.models.z_image.transformer import TOKEN_WIDTH, ZImageTransformer
 from calotype.segments import Padding, Prompt, SegmentSpec, Target
@@ -50,7 +51,8 @@ class ZImage(SegmentFamily):
         """Inpainting that is given its `latents` draws other noise for what it keeps, and does so first."""
         drawn = {}
         if "latents" in inputs and "mask_image" in inputs:
-            drawn[NOISE] = torch.stack([self.noise(state, generator) for generator in state.generators]).to(self.device)
+            noise = torch.stack([self.noise(state, generator) for generator in state.generators])
+            drawn[NOISE] = to_device(noise, self.device)
         return drawn | super().draw(state, inputs, pictures)
 
     def features(self, state: DiffusionRequestState, segment: SegmentSpec, branch: int, output: int) -> Tensor | None:
