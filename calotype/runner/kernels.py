@@ -18,7 +18,6 @@ from calotype.layers.attention import AttentionLayer
 from calotype.loader.quantiser import Quantiser
 from calotype.request import RESERVED_ID_PREFIX, DiffusionRequest
 from calotype.vae import checks as vae_checks
-from calotype.vae import ops as vae_ops
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start
 
@@ -46,7 +45,6 @@ def choose_kernels(
         backend = select_backend(config.attention_backend, device, dtype, widest.head_size)
         interprets = config.fused_chains and backend.name != "torch"  # whoever asks for Triton on a CPU is testing it
         ops.use_triton(interprets)
-        vae_ops.use_triton(interprets)
         return Kernels(backend, fused_chains=interprets)
 
     shape = AttentionShape(widest.num_heads, widest.head_size, dtype, config.page_size)
