@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import Tensor
 
-_THREADS = 8
-_PIECE_BYTES = 2**22
+_THREADS = 4
+_PIECE_BYTES = 2**24  # smaller ones measured slower
 
 
 def copy_in_pieces(target: Tensor, source: Tensor) -> Tensor:
