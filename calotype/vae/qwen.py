@@ -68,12 +68,18 @@ class _Down(nn.Module):
         self.body = nn.Sequential(*map(_residual, stock.resnets))
         if stock.downsampler is not None:
             self.body.extend(halving(stock.downsampler.resample[1]))
-        self.side = stock.avg_shortcut.factor_s
-        self.zeros = (stock.avg_shortcut.factor_t - 1) * self.side**2  # for the frames before the picture
+        shortcut = stock.avg_shortcut
+        self.side = shortcut.factor_s
+        self.pooling: nn.Module = nn.Identity()
+        if self.side > 1 and shortcut.group_size % self.side**2 == 0:  # no run ends within a channel's square
+            self.pooling = nn.AvgPool2d(self.side)
+            self.side = 1
+        self.zeros = (shortcut.factor_t - 1) * self.side**2  # for the frames before the picture
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.body(x)
-        patches = x.permute(0, 2, 3, 1).unfold(1, self.side, self.side).unfold(2, self.side, self.side).flatten(4)
+        pixels = self.pooling(x).permute(0, 2, 3, 1)
+        patches = pixels.unfold(1, self.side, self.side).unfold(2, self.side, self.side).flatten(4)
         if self.zeros:
             patches = F.pad(patches, (self.zeros, 0))
         return y.add_(patches.flatten(3).unflatten(3, (y.shape[1], -1)).mean(4).permute(0, 3, 1, 2))
