@@ -2,21 +2,17 @@
 
 import pytest
 
-from tests.simgpu.runners import WithValues
 from tests.simgpu.support import small_model, start, take_stages
 from tests.support.families import FAMILIES
 
+_RUNNER = "tests.simgpu.vae_runner.WithFusedVae"
 _UPLOADERS = ("uploads.py", "autoencoder.py", "repaint.py", "family.py:initial_latents", "family.py:draw")
-
-
-class WithFusedVae(WithValues):
-    interprets_vae = True
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["flux2-klein", "flux1-fill", "qwen-image"])
 def test_no_upload_waits_and_a_decode_is_fused_and_queued_before_the_host_waits(family, tmp_path_factory):
-    with start(small_model(family, tmp_path_factory), f"{__name__}.WithFusedVae", attention_backend="cudnn") as client:
+    with start(small_model(family, tmp_path_factory), _RUNNER, attention_backend="cudnn") as client:
         for call in FAMILIES[family].tasks.values():
             take_stages(client)
             client.generate(**call | {"output_type": "pil"})
