@@ -17,6 +17,7 @@ from calotype.ipc import tensors
 from calotype.layers.attention import AttentionLayer
 from calotype.loader.quantiser import Quantiser
 from calotype.request import RESERVED_ID_PREFIX, DiffusionRequest
+from calotype.vae import checks as vae_checks
 
 _LONGEST_TIMED_ROW = 16_384  # no kernel's rate changes beyond this, and longer rows only delay the start
 
@@ -48,6 +49,8 @@ def choose_kernels(
 
     shape = AttentionShape(widest.num_heads, widest.head_size, dtype, config.page_size)
     fused_chains = config.fused_chains and tuning.use_checked_chains(shape, device)
+    if config.fused_chains and checkpoint.has("vae"):
+        vae_checks.use_checked_chains(checkpoint.index["vae"][1], device, dtype)
     if config.attention_backend != "auto":
         return Kernels(select_backend(config.attention_backend, device, dtype, widest.head_size), fused_chains)
     rows = _usual_rows(planner_class(checkpoint, config))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from calotype.attention.plan import upload
 from calotype.layers.positions import patchify
-from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.logs import get_logger
 from calotype.models.base.autoencoder import Autoencoder
@@ -16,9 +15,11 @@ from calotype.models.base.encoders import last_states
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.models.flux.plan import LATENT_CHANNELS, STRIDE, FluxConfig
 from calotype.models.flux.transformer import FluxTransformer
 from calotype.segments import Prompt, SegmentSpec
+from calotype.vae import specialise
 
 logger = get_logger(__name__)
 
@@ -38,7 +39,7 @@ class Flux(SegmentFamily):
             self.text_encoder = loader.model("text_encoder")
             self.text_encoder_2 = loader.model("text_encoder_2")
         if loader.is_leader:
-            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
         """Neither the encoder nor the transformer masks the padding, so its length changes the picture."""
@@ -66,8 +67,8 @@ class FluxFill(Flux):
         drawn = super().draw(state, inputs, pictures)
         repaint = state.first_branch.target.repaint
         assert repaint is not None
-        mask = pictures.mask(repaint.picture).to(self.device)
-        masked = pictures.pixels(repaint.picture).to(self.device) * (1 - mask)
+        mask = to_device(pictures.mask(repaint.picture), self.device)
+        masked = to_device(pictures.pixels(repaint.picture), self.device) * (1 - mask)
         posterior = self.autoencoder.posterior(masked, self.tiles_encoding(state))
         folded = patchify(nn.functional.pixel_unshuffle(mask, STRIDE // 2), self.patch)
         outputs = [

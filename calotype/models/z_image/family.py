@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calotype.layers.positions import unpatchify
-from calotype.layers.upsampling import speed_up_vae
 from calotype.loader.components import Loader
 from calotype.models.base.autoencoder import Autoencoder
 from calotype.models.base.encoders import keep_layers, last_states
@@ -17,9 +16,11 @@ from calotype.models.base.pictures import InputPictures
 from calotype.models.base.repaint import NOISE
 from calotype.models.base.segment_family import SegmentFamily
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.models.z_image.plan import LATENT_CHANNELS, STRIDE, ZImageArguments, ZImageConfig
 from calotype.models.z_image.transformer import TOKEN_WIDTH, ZImageTransformer
 from calotype.segments import Padding, Prompt, SegmentSpec, Target
+from calotype.vae import specialise
 
 
 class ZImage(SegmentFamily):
@@ -35,7 +36,7 @@ class ZImage(SegmentFamily):
             encoder = loader.model("text_encoder").base_model
             self.text_encoder = keep_layers(encoder, len(encoder.layers) - 1)
         if loader.is_leader:
-            self.autoencoder = Autoencoder(speed_up_vae(loader.model("vae"), self.device), self.patch, STRIDE)
+            self.autoencoder = Autoencoder(specialise(loader.model("vae")), self.patch, STRIDE)
         self.load_transformer(loader, ZImageTransformer, ZImageConfig)
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
@@ -50,7 +51,8 @@ class ZImage(SegmentFamily):
         """Inpainting that is given its `latents` draws other noise for what it keeps, and does so first."""
         drawn = {}
         if "latents" in inputs and "mask_image" in inputs:
-            drawn[NOISE] = torch.stack([self.noise(state, generator) for generator in state.generators]).to(self.device)
+            noise = torch.stack([self.noise(state, generator) for generator in state.generators])
+            drawn[NOISE] = to_device(noise, self.device)
         return drawn | super().draw(state, inputs, pictures)
 
     def features(self, state: DiffusionRequestState, segment: SegmentSpec, branch: int, output: int) -> Tensor | None:
