@@ -69,6 +69,7 @@ class NativeForecast:
 
     def placing(self, loader: Loader, placement: Placement) -> Loader:
         """A loader that puts on the host what the placement has there, and skips what the family is going to drop."""
+        loader = dataclasses.replace(loader, dropped=self._by_component(self._dropped_layers()))
         if placement.offload == "none":
             return loader
         matrices = list(self._movable.tables)
@@ -77,7 +78,7 @@ class NativeForecast:
                 indices = resting_indices(placement, len(stack), is_expert=is_expert)
                 matrices += [matrix for index in indices for matrix in stack[index].matrices]
         offloaded = self._by_component(module for matrix in matrices for module in matrix.modules)
-        return dataclasses.replace(loader, offloaded=offloaded, dropped=self._by_component(self._dropped_layers()))
+        return dataclasses.replace(loader, offloaded=offloaded)
 
     def _dropped_layers(self) -> Iterator[nn.Module]:
         """Of the encoders of which the family keeps a part."""

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from calotype.attention.triton_ops import launch, read, tile
+from calotype.attention.triton_chains import read, tile
+from calotype.attention.triton_ops import launch
 
 _INTERPRETED = bool(triton.knobs.runtime.interpret)
 _TILE_ELEMENTS = 2**16 if _INTERPRETED else 4096  # the interpreter pays for each operation rather than each element

@@ -10,7 +10,7 @@ import weakref
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.simgpu import attention
+from tests.simgpu import attention, layouts
 from tests.simgpu.card import card, storage_key
 from tests.simgpu.costs import kernel_of
 
@@ -260,7 +260,7 @@ def _call_without_values(func, args, kwargs):
         return _call(func, args, kwargs, META, lambda tensor: tensor)
     key = (func, _layout_of(args), _layout_of(tuple(kwargs.items())))
     if key not in _known_results:
-        result = _call(func, args, kwargs, META, lambda tensor: tensor.to(META))
+        result = layouts.as_in_cudnn(func, args, _call(func, args, kwargs, META, lambda tensor: tensor.to(META)))
         _known_results[key] = map_tensors(result, _blank_like)
     return map_tensors(_known_results[key], _blank_like)
 

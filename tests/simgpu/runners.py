@@ -12,6 +12,7 @@ from calotype.memory import host
 from calotype.models.base.family import NativeFamily
 from calotype.runner import DiffusionModelRunner, collective
 from calotype.runner.device import margin_bytes
+from calotype.vae import ops as vae_ops
 from tests.simgpu import runtime
 from tests.simgpu.card import GIB, HOST_VARIABLE, card
 from tests.simgpu.dispatch import SimTensor
@@ -29,6 +30,7 @@ class WithValues(DiffusionModelRunner):
     """For small checkpoints. Everything is loaded and computed for real."""
 
     has_values = True
+    interprets_vae = False  # which takes half a second for the smallest decode
 
     def __init__(self, *arguments):
         runtime.install(values=self.has_values)
@@ -40,6 +42,8 @@ class WithValues(DiffusionModelRunner):
 
     def load_model(self, checkpoint, announce):
         loaded = super().load_model(checkpoint, announce)
+        if self.has_values and not self.interprets_vae:
+            vae_ops.use_triton(False)
         if isinstance(self.family, NativeFamily):
             step_scheduler = self.family.step_scheduler
 
