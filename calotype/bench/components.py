@@ -13,6 +13,8 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
+from calotype.bench.published import MODELS, PICTURE_VAE
+
 M = TypeVar("M", bound=nn.Module)
 
 TEXT_WIDTH = 32  # hidden size of the text encoders
@@ -106,8 +108,39 @@ def t5_tokenizer(max_length: int) -> transformers.T5Tokenizer:
     return transformers.T5Tokenizer(vocab=vocab, extra_ids=0, model_max_length=max_length)
 
 
-def text_width(size: str) -> int:
-    return 4096 if size == "real" else TEXT_WIDTH
+def clip_tokenizer() -> transformers.CLIPTokenizer:
+    """One token per byte, with CLIP's separate end-of-word forms."""
+    alphabet = sorted(ByteLevel.alphabet())
+    symbols = alphabet + [c + "</w>" for c in alphabet] + ["<|startoftext|>", "<|endoftext|>"]
+    vocab = {symbol: i for i, symbol in enumerate(symbols)}
+    return transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=77)
+
+
+def clip_encoder(seed: int, label: str, tokenizer: Any, projection: bool, width: int = TEXT_WIDTH) -> nn.Module:
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=64,
+        projection_dim=width,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    cls = transformers.CLIPTextModelWithProjection if projection else transformers.CLIPTextModel
+    return randomize(cls(config), seed, label)
+
+
+def text_width(size: str, published: str) -> int:
+    return MODELS[published].text_width if size == "real" else TEXT_WIDTH
+
+
+def heads(size: str) -> dict[str, int]:
+    """A tiny model has five, which no parallel layout divides evenly. The others have heads of the published width."""
+    if size == "tiny":
+        return {"num_attention_heads": 5, "attention_head_dim": 16}
+    return {"num_attention_heads": 4, "attention_head_dim": 128}
 
 
 def qwen_text_config(vocab_size: int, layers: int, width: int) -> dict[str, Any]:
@@ -120,6 +153,21 @@ def qwen_text_config(vocab_size: int, layers: int, width: int) -> dict[str, Any]
         "num_key_value_heads": 1,
         "head_dim": 16,
     }
+
+
+def vision_tokens(tokenizer: Any) -> dict[str, int]:
+    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    return {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()}
+
+
+def qwen3_vl_config(tokenizer: Any, layers: int, width: int) -> transformers.Qwen3VLConfig:
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": [0]}
+    return transformers.Qwen3VLConfig(
+        text_config=qwen_text_config(len(tokenizer), layers, width) | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": width},
+        **vision_tokens(tokenizer),
+    )
 
 
 def t5_encoder(seed: int, vocab_size: int, width: int = TEXT_WIDTH, umt5: bool = False) -> nn.Module:
@@ -140,6 +188,21 @@ IMAGE_VAE_SHAPE: dict[str, Any] = {
     "norm_num_groups": 4,
 }
 
+
+def sixteen_channel_vae(seed: int, size: str) -> nn.Module:
+    shape = IMAGE_VAE_SHAPE | PICTURE_VAE if size == "real" else IMAGE_VAE_SHAPE
+    statistics = {"latent_channels": 16, "scaling_factor": 1.5, "shift_factor": 0.06}
+    plain = {"use_quant_conv": False, "use_post_quant_conv": False}
+    return randomize(diffusers.AutoencoderKL(**shape, **statistics, **plain, sample_size=64), seed, "vae", VAE_GAINS)
+
+
+def causal_vae(kind: Any, seed: int, size: str, channels: int = 16, **small: Any) -> nn.Module:
+    """Wan's or Qwen-Image 1's. `small` changes every size but "real", whose dimensions are the class's defaults."""
+    mean, std = latent_statistics(channels)
+    shape = {} if size == "real" else {"base_dim": 8, "z_dim": channels, "num_res_blocks": 1} | small
+    return randomize(kind(**shape, latents_mean=mean, latents_std=std), seed, "vae", VAE_GAINS)
+
+
 WAN_TRANSFORMER_SHAPE: dict[str, Any] = {
     "num_layers": 2,
     "num_attention_heads": 2,
@@ -154,11 +217,8 @@ WAN_GAINS = {r"attn1\.norm_q\.weight": 2.0, r"attn2\.norm_q\.weight": 3.0}
 def wan_components(seed: int, size: str = "tiny") -> dict[str, Any]:
     """The tokenizer, text encoder and VAE common to Wan and its descendants."""
     tokenizer = t5_tokenizer(512)
-    mean, std = latent_statistics(16)
-    shape = {} if size == "real" else {"base_dim": 8, "num_res_blocks": 1}
-    vae = diffusers.AutoencoderKLWan(**shape, latents_mean=mean, latents_std=std)
     return {
         "tokenizer": tokenizer,
-        "text_encoder": t5_encoder(seed, len(tokenizer), text_width(size), umt5=True),
-        "vae": randomize(vae, seed, "vae", VAE_GAINS),
+        "text_encoder": t5_encoder(seed, len(tokenizer), text_width(size, "wan-1.3b"), umt5=True),
+        "vae": causal_vae(diffusers.AutoencoderKLWan, seed, size),
     }

@@ -4,26 +4,37 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from calotype.bench.published import MODELS
 from calotype.config import unknown_name
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
 
-# Where Qwen-Image 2.1, klein 9B and Wan 1.3B differ from the transformers that the builders make.
-_PUBLISHED: dict[str, dict[str, Any]] = {
-    "qwen-image-2.1": {"num_layers": 32, "num_attention_heads": 32, "context_in_dim": 4096},
-    "flux2-klein-kv": {
-        "num_layers": 8,
-        "num_single_layers": 24,
-        "num_attention_heads": 32,
-        "joint_attention_dim": 12288,
-    },
-    "wan": {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "text_dim": 4096},
+
+class Family(NamedTuple):
+    """Keys of `checkpoints.BUILDERS` and of `published.MODELS`, and the workload that has one request."""
+
+    builder: str
+    published: str
+    workload: str = "single"
+
+
+FAMILIES = {
+    "qwen-image-2.1": Family("qwen-image-2.1", "qwen-image-2.1"),
+    "qwen-image": Family("qwen-image", "qwen-image"),
+    "flux1": Family("flux1", "flux1-dev"),
+    "flux2": Family("flux2", "flux2-dev"),
+    "flux2-klein": Family("flux2-klein", "klein-4b"),
+    "flux2-klein-kv": Family("flux2-klein-kv", "klein-9b"),
+    "flux3": Family("flux3-distilled", "flux3"),
+    "z-image": Family("z-image", "z-image"),
+    "krea2": Family("krea2", "krea2"),
+    "wan": Family("wan", "wan-1.3b", "video"),
+    "wan-i2v": Family("wan-i2v", "wan-i2v-14b", "video"),
+    "anyflow-far": Family("anyflow-far", "wan-1.3b", "video"),
 }
-
-
-BUILT_MODELS = [f"{kind}:{family}" for kind in ("bench", "random") for family in _PUBLISHED]
+BUILT_MODELS = [f"{kind}:{family}" for kind in ("bench", "random") for family in FAMILIES]
 
 
 @contextlib.contextmanager
@@ -47,10 +58,11 @@ def open_model(model: str, options: dict[str, Any]) -> Iterator[tuple[Checkpoint
 
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="calotype-bench-") as folder:
-        build = checkpoints.BUILDERS[family]
+        build = checkpoints.BUILDERS[FAMILIES[family].builder]
         if kind == "bench":
             checkpoints.save(build(0, "bench"), Path(folder))
         else:
-            checkpoints.save_without_transformer(build(0, "real"), Path(folder), _PUBLISHED[family])
+            dimensions = MODELS[FAMILIES[family].published].transformer
+            checkpoints.save_without_transformer(build(0, "real"), Path(folder), dimensions)
             options = options | {"load_format": "random"}
         yield Checkpoint(folder), options

@@ -21,63 +21,29 @@ from typing import Any
 
 import diffusers
 import torch
-import transformers
 from diffusers import DiffusionPipeline
-from tokenizers.pre_tokenizers import ByteLevel
-from torch import nn
 
-from calotype.bench.checkpoints import BUILDERS, KLEIN_GAINS, save, update_json
+from calotype.bench.builders.flux import KLEIN_GAINS, build_flux1
+from calotype.bench.builders.krea2 import build_krea2
+from calotype.bench.builders.qwen import build_qwen_image_1
+from calotype.bench.builders.wan import build_wan_with_clip
+from calotype.bench.checkpoints import BUILDERS, save, update_json
 from calotype.bench.components import (
     DIT_GAINS,
     IMAGE_VAE_SHAPE,
     TEXT_WIDTH,
     VAE_GAINS,
     WAN_GAINS,
-    WAN_TRANSFORMER_SHAPE,
+    clip_encoder,
+    clip_tokenizer,
     randomize,
     t5_encoder,
     t5_tokenizer,
-    wan_components,
 )
 from calotype.bench.stock import load_pipeline
 from tests.support import builders
 
 __all__ = ["FAMILIES", "example_call", "load_pipeline", "make_checkpoint", "randomize", "update_json"]
-
-
-def clip_tokenizer() -> transformers.CLIPTokenizer:
-    """One token per byte, with CLIP's separate end-of-word forms."""
-    alphabet = sorted(ByteLevel.alphabet())
-    symbols = alphabet + [c + "</w>" for c in alphabet] + ["<|startoftext|>", "<|endoftext|>"]
-    vocab = {symbol: i for i, symbol in enumerate(symbols)}
-    return transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=77)
-
-
-def clip_encoder(seed: int, label: str, tokenizer: Any, projection: bool) -> nn.Module:
-    config = transformers.CLIPTextConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=TEXT_WIDTH,
-        intermediate_size=64,
-        projection_dim=TEXT_WIDTH,
-        num_hidden_layers=3,
-        num_attention_heads=2,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
-    )
-    cls = transformers.CLIPTextModelWithProjection if projection else transformers.CLIPTextModel
-    return randomize(cls(config), seed, label)
-
-
-def build_anyflow_far(seed: int, size: str) -> DiffusionPipeline:
-    # Six latent frames (21 video frames) in five chunks: enough for the oldest
-    # chunks to move into the compressed part of the cache.
-    transformer = diffusers.AnyFlowFARTransformer3DModel(**WAN_TRANSFORMER_SHAPE, chunk_partition=(1, 2, 1, 1, 1))
-    return diffusers.AnyFlowFARPipeline(
-        **wan_components(seed),
-        scheduler=diffusers.FlowMapEulerDiscreteScheduler(shift=5.0),
-        transformer=randomize(transformer, seed, "transformer", WAN_GAINS),
-    )
 
 
 def build_stable_audio(seed: int, size: str) -> DiffusionPipeline:
@@ -183,61 +149,21 @@ def build_sd3(seed: int, size: str) -> DiffusionPipeline:
     )
 
 
-def build_flux1(
-    seed: int, size: str, pipeline: str, in_channels: int = 64, distilled: bool = False
-) -> DiffusionPipeline:
-    """With `distilled` it is like schnell: no embedded guidance, and a schedule that is not shifted."""
-    tokenizer = clip_tokenizer()
-    tokenizer_2 = t5_tokenizer(512)
-    transformer = diffusers.FluxTransformer2DModel(
-        in_channels=in_channels,
-        out_channels=64,
-        num_layers=2,
-        num_single_layers=2,
-        num_attention_heads=4,
-        attention_head_dim=16,
-        axes_dims_rope=(4, 6, 6),
-        joint_attention_dim=TEXT_WIDTH,
-        pooled_projection_dim=TEXT_WIDTH,
-        guidance_embeds=not distilled,
-    )
-    return getattr(diffusers, pipeline)(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=not distilled),
-        vae=builders.sixteen_channel_vae(seed),
-        text_encoder=clip_encoder(seed, "clip", tokenizer, projection=False),
-        tokenizer=tokenizer,
-        text_encoder_2=t5_encoder(seed, len(tokenizer_2)),
-        tokenizer_2=tokenizer_2,
-        transformer=randomize(transformer, seed, "transformer", KLEIN_GAINS),
-    )
-
-
 FAMILIES: dict[str, Callable[[int, str], DiffusionPipeline]] = BUILDERS | {
-    "anyflow-far": build_anyflow_far,
-    "flux1": partial(build_flux1, pipeline="FluxPipeline"),
-    "flux1-schnell": partial(build_flux1, pipeline="FluxPipeline", distilled=True),
+    "flux1-schnell": partial(build_flux1, distilled=True),
     "flux1-kontext": partial(build_flux1, pipeline="FluxKontextPipeline"),
     "flux1-fill": partial(build_flux1, pipeline="FluxFillPipeline", in_channels=384),
-    "flux2": builders.build_flux2,
-    "flux3": builders.build_flux3,
-    "flux3-distilled": partial(builders.build_flux3, distilled=True),
-    "krea2": builders.build_krea2,
-    "krea2-turbo": partial(builders.build_krea2, distilled=True),
-    "qwen-image": builders.build_qwen_image_1,
-    "qwen-image-edit": partial(builders.build_qwen_image_1, pipeline="QwenImageEditPipeline"),
-    "qwen-image-edit-2511": partial(
-        builders.build_qwen_image_1, pipeline="QwenImageEditPlusPipeline", zero_cond_t=True
-    ),
-    "wan-i2v": builders.build_wan_with_clip,
-    "wan-flf2v": partial(builders.build_wan_with_clip, last_frame=True),
+    "krea2-turbo": partial(build_krea2, distilled=True),
+    "qwen-image-edit": partial(build_qwen_image_1, pipeline="QwenImageEditPipeline"),
+    "qwen-image-edit-2511": partial(build_qwen_image_1, pipeline="QwenImageEditPlusPipeline", zero_cond_t=True),
+    "wan-flf2v": partial(build_wan_with_clip, last_frame=True),
     "wan2.2-i2v": builders.build_wan_experts_from_picture,
     "wan-5b": builders.build_wan_5b,
-    "z-image": builders.build_z_image,
     "stable-audio": build_stable_audio,
     "sdxl": build_sdxl,
     "sd3": build_sd3,
 }
-BENCH_FAMILIES = ("qwen-image-2.1", "flux2-klein-kv")
+BENCH_FAMILIES = tuple(BUILDERS)
 
 
 # ------------------------------------------------------------------ public interface
