@@ -15,7 +15,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from calotype.bench.workloads import PeerOrder, PeerReply, Request, sleep_until
+from calotype.bench.workloads import Flops, PeerOrder, PeerReply, Request, sleep_until
 from calotype.client import Client
 from calotype.config import DiffusionConfig
 from calotype.errors import GenerationError
@@ -110,7 +110,7 @@ class Peer:
         self._name = name
         self._folder = tempfile.TemporaryDirectory(prefix="calotype-peer-")
         self._outputs = Path(self._folder.name) / "outputs.npz"
-        self.last = PeerReply([], 0.0, None)
+        self.last = PeerReply([], 0.0, None, 0)
         arguments = (name, str(os.getpid()), msgspec.json.encode(config).decode(), str(self._outputs))
         environment = {
             "TQDM_DISABLE": "1",
@@ -126,6 +126,9 @@ class Peer:
         self.last = msgspec.json.decode(self._ask(list(requests)), type=PeerReply)
         with np.load(self._outputs) as outputs:
             return Run(self.last.finished, list(outputs.values()))
+
+    def count(self, request: Request) -> Flops:
+        return msgspec.json.decode(self._ask(request), type=Flops)
 
     def sleep(self) -> None:
         self._ask("sleep")

@@ -1,6 +1,7 @@
 """A benchmark's report as text, JSON and a plot."""
 
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,15 @@ from typing import Any
 import msgspec
 
 from calotype.atomic import write_file
+from calotype.bench import limit, noise
+
+_FIGURES = {
+    "requests/s": "requests_per_s",
+    "mean s": "mean_s",
+    "p50 s": "p50_s",
+    "p99 s": "p99_s",
+    "share of limit": "share_of_limit",
+}
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -24,37 +34,91 @@ def _cell(value: Any) -> str:
     return "-" if value is None else str(value)
 
 
+def with_spread(value: float, spread: Sequence[float]) -> str:
+    return f"{_cell(value)} ({_cell(spread[0])} to {_cell(spread[1])})"
+
+
+def figure_cell(own: dict[str, Any], key: str) -> str | None:
+    """A contender's figure, if it has it."""
+    if key not in own:
+        return None
+    return with_spread(own[key], own["spread"][key]) if len(own["repeats"]) > 1 else _cell(own[key])
+
+
+def gain_cell(gain: noise.Gain) -> str:
+    if gain["verdict"] is None:
+        return f"{gain['gain']:.2f}"
+    return f"{gain['gain']:.2f} ({gain['spread'][0]:.2f} to {gain['spread'][1]:.2f})"
+
+
+def note(*sentences: str) -> str:
+    return textwrap.fill(" ".join(sentences), 120) + "\n"
+
+
+def machine_line(report: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in report["machine"].items() if value)
+
+
 def as_text(report: dict[str, Any]) -> str:
-    reference = report["reference"]
-    workloads = []
-    for workload, result in report["workloads"].items():
-        base = result["contenders"][reference]
+    results = report["workloads"]
+    heading = f"{report['model']}: {machine_line(report)}\nMedians of the repeats, with the lowest and the highest.\n"
+    blocks = [heading, table(_time_rows(results))]
+    if gains := _gain_rows(results):
+        blocks += [note(noise.RULE), table(gains)]
+    if limits := _limit_rows(results):
+        blocks += [note(limit.COUNTED), table(limits)]
+    return "\n".join([*blocks, "These are measured once.\n", table(_process_rows(report["processes"]))])
+
+
+def _time_rows(results: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"workload": workload, "contender": name}
+        | {column: figure_cell(own, key) for column, key in _FIGURES.items()}
+        | {"pixel error": own["pixel_error"]}
+        for workload, result in results.items()
+        for name, own in result["contenders"].items()
+    ]
+
+
+def _gain_rows(results: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = []
+    for workload, result in results.items():
         for name, own in result["contenders"].items():
-            workloads.append(
-                {
-                    "workload": workload,
-                    "contender": name,
-                    "requests/s": own["requests_per_s"],
-                    "mean s": own["mean_s"],
-                    "p50 s": own["p50_s"],
-                    "p99 s": own["p99_s"],
-                    "throughput gain": own["requests_per_s"] / base["requests_per_s"],
-                    "latency gain": base["mean_s"] / own["mean_s"],
-                    "pixel error": own["pixel_error"],
-                }
-            )
-    processes = [
+            for base, gains in own["gains"].items():
+                row = {"workload": workload, "contender": name, "over": base}
+                for kind, gain in gains.items():
+                    row |= {f"{kind} gain": gain_cell(gain), f"{kind} verdict": gain["verdict"]}
+                rows.append(row)
+    return rows
+
+
+def _limit_rows(results: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = []
+    for workload, result in results.items():
+        if (counts := result["limit"]) is None:
+            continue
+        row = {
+            "workload": workload,
+            "product GFLOP": counts["product_flops"] / 1e9,
+            "attention GFLOP": counts["attention_flops"] / 1e9,
+        }
+        for dtype, rate in counts["flops_per_s"].items():
+            row[f"best {dtype} GFLOP/s"] = with_spread(rate["best"] / 1e9, [end / 1e9 for end in rate["spread"]])
+        rows.append(row)
+    return rows
+
+
+def _process_rows(processes: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
         {
             "contender": name,
             "first output s": own["startup_s"],
             "peak host MiB": own["peak_host_mb"],
             "peak GPU MiB": own["peak_gpu_mb"] or None,
+            "compiled graphs": own.get("compiled_graphs"),
         }
-        for name, own in report["processes"].items()
+        for name, own in processes.items()
     ]
-    machine = ", ".join(f"{key} {value}" for key, value in report["machine"].items() if value)
-    heading = f"{report['model']}: {machine}\nMedians of the repeats. Gains are over {reference}.\n"
-    return "\n".join([heading, table(workloads), table(processes)])
 
 
 def write(report: dict[str, Any], folder: Path) -> None:
@@ -63,18 +127,28 @@ def write(report: dict[str, Any], folder: Path) -> None:
 
     write_file(folder / "report.json", msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     workloads = report["workloads"]
-    figure = Figure(figsize=(1 + 2.4 * len(workloads), 5), layout="constrained")
-    figure.suptitle(report["model"])
+    figure = Figure(figsize=(3 + 1.3 * len(report["processes"]) * len(workloads), 6), layout="constrained")
+    figure.suptitle(f"{report['model']}\nmedians and ranges; verdicts against {report['reference']}")
     grid = figure.subplots(2, len(workloads), squeeze=False)
     for column, (workload, result) in zip(grid.T, workloads.items(), strict=True):
-        names = list(result["contenders"])
-        for axes, key in zip(column, ("mean_s", "requests_per_s"), strict=True):
-            values = [own[key] for own in result["contenders"].values()]
-            axes.bar_label(axes.bar(names, values, color=[f"C{index}" for index in range(len(names))]), fmt="%.3g")
-            axes.margins(y=0.15)
+        _draw(column[0], result["contenders"], "mean_s", "latency", report["reference"])
+        _draw(column[1], result["contenders"], "requests_per_s", "throughput", report["reference"])
         column[0].set_title(workload)
     grid[0, 0].set_ylabel("mean latency, s")
     grid[1, 0].set_ylabel("requests per second")
     chart = io.BytesIO()
     figure.savefig(chart, format="png")
     write_file(folder / "report.png", chart.getvalue())
+
+
+def _draw(axes: Any, contenders: dict[str, Any], key: str, kind: str, reference: str) -> None:
+    for name, own in contenders.items():
+        low, high = own["spread"][key]
+        label = [_cell(own[key])]
+        if reference in own["gains"] and (verdict := own["gains"][reference][kind]["verdict"]):
+            label.append(verdict)
+        if kind == "latency" and "share_of_limit" in own:
+            label.append(f"{own['share_of_limit']:.0%} of limit")
+        bar = axes.bar(name, own[key], yerr=[[own[key] - low], [high - own[key]]], capsize=4)
+        axes.bar_label(bar, ["\n".join(label)], fontsize="small")
+    axes.margins(y=0.3)

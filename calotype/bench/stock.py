@@ -29,6 +29,10 @@ class ModularAsPlain:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.modular, name)
 
+    def to(self, *args: Any, **kwargs: Any) -> "ModularAsPlain":
+        self.modular.to(*args, **kwargs)
+        return self
+
     def __call__(self, guidance_scale: float | None = None, **arguments: Any) -> tuple[Any]:
         guider = self.modular.components.get("guider")
         if guidance_scale is not None:
@@ -54,11 +58,15 @@ def load_pipeline(path: str | Path, **kwargs: Any) -> Any:
         return ModularAsPlain(
             checkpoint.pipeline.replace("Pipeline", "ModularPipeline"), **_parts(checkpoint, classes, kwargs)
         )
-    if checkpoint.pipeline == "Flux2Pipeline" and not is_torchvision_available():
+    if checkpoint.pipeline == "Flux2Pipeline" and not _opens_pixtral(checkpoint):
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.locate("tokenizer"))
         tokenizer.tokenizer = tokenizer  # so that it stands in for Pixtral's processor, as far as text goes
         return pipeline_class(checkpoint.pipeline)(**_parts(checkpoint, classes, kwargs | {"tokenizer": tokenizer}))
     return pipeline_class(checkpoint.pipeline).from_pretrained(path, **kwargs)
+
+
+def _opens_pixtral(checkpoint: Checkpoint) -> bool:
+    return is_torchvision_available() and checkpoint.index["tokenizer"][1] == "PixtralProcessor"
 
 
 def _parts(checkpoint: Checkpoint, classes: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

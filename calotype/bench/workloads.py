@@ -16,16 +16,22 @@ POISSON_LOAD = 0.8
 
 @dataclass(frozen=True)
 class Request:
-    """Plain values, so that it can be sent to a peer. `references` are seeds; `arrival` is seconds into the run."""
+    """Plain values, so that it can be sent to a peer. `arrival` is seconds into the run.
+
+    `references` and `first_frame` are the seeds of pictures.
+    """
 
     seed: int
     arguments: dict[str, Any]
     references: tuple[int, ...] = ()
     arrival: float = 0.0
     is_timed: bool = True
+    first_frame: int | None = None
 
     def call(self) -> dict[str, Any]:
         """The pipeline's arguments."""
+        if self.first_frame is not None:
+            return self.arguments | {"image": _picture(self.first_frame, self.arguments["width"])}
         if not self.references:
             return self.arguments
         return self.arguments | {"image": [_picture(seed, self.arguments["width"]) for seed in self.references]}
@@ -40,7 +46,14 @@ def sleep_until(moment: float) -> None:
     time.sleep(max(0.0, moment - time.perf_counter()))
 
 
-PeerOrder = list[Request] | Literal["sleep", "wake_up"]
+PeerOrder = list[Request] | Request | Literal["sleep", "wake_up"]
+"""A list is served, and a lone request has its FLOPs counted."""
+
+
+@dataclass(frozen=True)
+class Flops:
+    products: int
+    attention: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class PeerReply:
     finished: list[float]
     peak_gpu_mb: float
     gpu: str | None
+    compiled_graphs: int
 
 
 @dataclass(frozen=True)
@@ -74,9 +88,12 @@ class Workload:
 
 
 class Workloads:
-    """`accepted` names the model's arguments, and `defaults` are its checkpoint's."""
+    """`accepted` names the model's arguments, and `defaults` are its checkpoint's. `animates` is for image-to-video."""
 
-    def __init__(self, overrides: Overrides, accepted: Sequence[str], defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, overrides: Overrides, accepted: Sequence[str], defaults: dict[str, Any], *, animates: bool = False
+    ) -> None:
+        self._animates = animates
         self._overrides = overrides
         self._accepted = accepted
         self._defaults = defaults
@@ -91,9 +108,11 @@ class Workloads:
             arguments["output_resolution"] = side
         if "num_frames" in self._accepted:
             arguments["num_frames"] = self._overrides.frames or 17
+        if "chunk_partition" in self._accepted:
+            arguments["chunk_partition"] = _chunks(arguments["num_frames"])
         if "negative_prompt" in self._accepted and ("num_frames" in arguments or "negative_prompt" in arguments):
             arguments["negative_prompt"] = f"{serial:05} blurred"  # the default one would be a cache hit
-        return Request(serial, arguments, references)
+        return Request(serial, arguments, references, first_frame=serial if self._animates else None)
 
     def first(self) -> Request:
         """The request that ends a start-up."""
@@ -148,6 +167,12 @@ class Workloads:
         duration = (large * large_seconds + (count - large) * small_seconds) / POISSON_LOAD
         arrivals = sorted(chance.uniform(0, duration) for _ in kinds)
         return [dataclasses.replace(self._scaled(*kind), arrival=at) for kind, at in zip(kinds, arrivals, strict=True)]
+
+
+def _chunks(frames: int) -> list[int]:
+    """Latent frames as the published AnyFlow divides its 81 frames: one, then three at a time."""
+    rest = (frames - 1) // 4
+    return [1, *(min(3, rest - start) for start in range(0, rest, 3))]
 
 
 def warm_up(requests: Sequence[Request]) -> list[Request]:

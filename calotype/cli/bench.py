@@ -2,8 +2,11 @@
 
 import argparse
 import importlib.util
+import textwrap
 from pathlib import Path
 
+from calotype.bench.families import FAMILIES
+from calotype.bench.noise import RULE
 from calotype.cli.options import add_engine_options, engine_options, phase_printer, positive_integer, positive_number
 from calotype.errors import InvalidRequestError
 
@@ -16,20 +19,28 @@ _WORKLOADS = {
     "video": "one 8-step video of 17 frames at 128 px",
 }
 _EPILOG = """workloads:
-{}
+{workloads}
 
 The model may also be one that is built for the run, with random weights and no network:
   bench:FAMILY   small enough for a CPU
   random:FAMILY  the published transformer's dimensions, a full-size VAE and a thin text encoder
-FAMILY is qwen-image-2.1, flux2-klein-kv or wan.
+{families}
 
 Peers serve one request at a time in arrival order, with as many threads as all workers together.
-On a GPU, one contender at a time has its weights there, and the others wait in host memory."""
+On a GPU, one contender at a time has its weights there, and the others wait in host memory.
+
+{rule}
+
+With a peer, single and video also give each contender's share of the matrix-rate limit."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = _EPILOG.format("\n".join(f"  {name:<9} {summary}" for name, summary in _WORKLOADS.items()))
+    parser.epilog = _EPILOG.format(
+        workloads="\n".join(f"  {name:<9} {summary}" for name, summary in _WORKLOADS.items()),
+        families=textwrap.fill(f"FAMILY is one of {', '.join(FAMILIES)}.", 100, break_on_hyphens=False),
+        rule=textwrap.fill(RULE, 100),
+    )
     add = parser.add_argument
     add(
         "--workload", nargs="+", choices=_WORKLOADS, default=[], metavar="NAME", help="default: all that suit the model"
@@ -41,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["diffusers"],
         help="stock diffusers (the default), diffusers with its blocks under torch.compile, both or neither",
     )
+    add("--fp8", action="store_true", help="also time the engine with --quantization fp8, as calotype-fp8")
     add("--scale", type=positive_number, default=1.0, metavar="X", help="multiplies every side; 4 suits a GPU")
     add("--size", nargs="+", type=positive_integer, default=[], metavar="PX", help="the sides of single and video")
     add("--steps", type=positive_integer, metavar="N", help="the steps of every request")
@@ -62,7 +74,8 @@ def run(parsed: argparse.Namespace) -> int:
     overrides = Overrides(parsed.scale, parsed.size, parsed.steps, parsed.frames, parsed.requests, parsed.repeats)
     names = list(dict.fromkeys(parsed.workload))  # each once, in order
     peers = list(dict.fromkeys(parsed.peer))
-    result = harness.benchmark(parsed.model, engine_options(parsed), names, peers, overrides, phase_printer())
+    options = engine_options(parsed)
+    result = harness.benchmark(parsed.model, options, names, peers, overrides, phase_printer(), fp8=parsed.fp8)
     print(report.as_text(result))
     if parsed.output is not None:
         report.write(result, parsed.output)
