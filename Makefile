@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON ?= $(BIN)/python
 GPU_INSTALLED := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(INSTALLED))
 
-.PHONY: install demo test test-full gpu-test gpu-check lint format
+.PHONY: install demo test test-full gpu-test gpu-check gpu-families lint format
 
 install: $(INSTALLED)
 
@@ -33,13 +33,20 @@ gpu-test: $(GPU_INSTALLED)
 gpu-check: $(GPU_INSTALLED)
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
+gpu-families: $(GPU_INSTALLED)
+	$(GPU_PYTHON) -m benchmarks.gpu_check --only families --minutes 90 --output out/$@
+
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
-BENCH_PARTS := bench-qwen bench-qwen-40 bench-klein bench-compiled bench-traffic bench-poisson \
+BENCH_PARTS := bench-families bench-qwen bench-qwen-40 bench-klein bench-compiled bench-traffic bench-poisson \
 	bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-uploads
 BENCH := $(BIN)/python -m calotype bench --device cpu
 .PHONY: bench gpu-bench $(BENCH_PARTS)
 
 bench: $(BENCH_PARTS)
+
+# `make bench-families FAMILIES="flux1 wan"` runs only those.
+bench-families: $(INSTALLED)
+	$(BIN)/python -m benchmarks.families $(if $(FAMILIES),--only $(FAMILIES)) --output out/$@
 
 bench-qwen: $(INSTALLED)
 	$(BENCH) bench:qwen-image-2.1 --workload single --output out/$@
@@ -65,7 +72,7 @@ bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-
 gpu-bench: $(GPU_INSTALLED)
 	$(GPU_PYTHON) -m benchmarks.attention
 	$(GPU_PYTHON) -m calotype bench random:qwen-image-2.1 --device cuda \
-		--workload single --size 1024 --steps 40 --repeats 3 --peer diffusers compiled --output out/$@
+		--workload single --size 1024 --steps 40 --repeats 3 --fp8 --peer diffusers compiled --output out/$@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

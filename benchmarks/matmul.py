@@ -14,15 +14,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import calotype
-from benchmarks.common import median_seconds, parser_with
+from benchmarks.common import parser_with
+from calotype.bench.arithmetic import matrix_rate
 from calotype.bench.models import open_model
 from calotype.bench.report import table
 from calotype.bench.workloads import Overrides, Workloads
 
-_SGEMM_SIDE = 2048
 _FIRST_FACTOR = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1, "mkldnn::_linear_pointwise": 0}
 """Where each operator's first factor is among its inputs. The second follows it."""
 
@@ -51,16 +49,10 @@ def profile(client: calotype.Client, call: dict[str, Any], folder: str) -> dict[
     return work | {"whole step": (sum(operations for operations, _ in work.values()), result.timings["denoise"])}
 
 
-def sgemm_rate() -> float:
-    left, right, product = torch.randn(3, _SGEMM_SIDE, _SGEMM_SIDE)
-    return 2 * _SGEMM_SIDE**3 / median_seconds({"sgemm": lambda: torch.mm(left, right, out=product)}, 3)["sgemm"]
-
-
 def main() -> None:
     parser = parser_with(__doc__, sizes=[256, 512], steps=8, repeats=3, threads=len(os.sched_getaffinity(0)))
     parser.add_argument("--model", default="bench:qwen-image-2.1", help="default: %(default)s")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
     rows = []
     with (
         open_model(args.model, {"device": "cpu", "num_threads": args.threads}) as (checkpoint, options),
@@ -71,7 +63,10 @@ def main() -> None:
         for size in args.sizes:
             client.generate(**workloads.request(size, 2).call())
             samples = [
-                (sgemm_rate(), profile(client, workloads.request(size, args.steps).call(), folder))
+                (
+                    matrix_rate("cpu", "float32", args.threads),
+                    profile(client, workloads.request(size, args.steps).call(), folder),
+                )
                 for _ in range(args.repeats)
             ]
             sgemm, profiles = statistics.median(rate for rate, _ in samples), [work for _, work in samples]

@@ -11,6 +11,7 @@ from PIL import Image
 
 from calotype.bench import harness
 from calotype.bench.contenders import Run, SharedDevice
+from calotype.bench.families import FAMILIES
 from calotype.bench.models import open_model
 from calotype.bench.workloads import Overrides, Request, Workloads
 from calotype.config import DiffusionConfig
@@ -49,10 +50,14 @@ def test_every_picture_workload_is_reported_and_matches_diffusers(qwen, tmp_path
         for own in result["contenders"].values():
             assert len(own["repeats"]) == 2
             assert 0 < own["p50_s"] <= own["p99_s"]
+            assert own["spread"]["mean_s"] == sorted(repeat["mean_s"] for repeat in own["repeats"])
+            assert (0 < own.get("share_of_limit", 0) < 1) == (name == "single-64")
     assert list(report["processes"]) == ["calotype", "diffusers"]
     assert all(own["startup_s"] > 0 and own["peak_host_mb"] > 100 for own in report["processes"].values())
-    shown = [(row["workload"], row["contender"]) for row in rows(printed) if "workload" in row]
+    shown = [(row["workload"], row["contender"]) for row in rows(printed) if "mean s" in row]
     assert shown == [(name, contender) for name in counts for contender in report["processes"]]
+    verdicts = [row["latency verdict"] for row in rows(printed) if "over" in row]
+    assert len(verdicts) == len(counts) and set(verdicts) <= {"faster", "slower", "level"}
     assert np.asarray(Image.open(tmp_path / "report.png")).std() > 0
 
 
@@ -134,7 +139,11 @@ def test_no_repeat_shares_a_prompt_or_a_reference_with_another():
 
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
-    [(["random:qwen"], 1, "random:qwen-image-2.1"), (["demo", "--repeats", 0], 2, "positive integer")],
+    [
+        (["random:qwen-2.1"], 1, "random:qwen-image-2.1"),
+        (["demo", "--fp8", "--quantization", "int8"], 1, "omit --quantization"),
+        (["demo", "--repeats", 0], 2, "positive integer"),
+    ],
 )
 def test_bad_input_is_named(arguments, status, cause):
     assert cause in run("calotype", "bench", *arguments, status=status).stderr
@@ -165,6 +174,38 @@ def test_a_random_model_has_published_dimensions_and_no_transformer_weights():
         assert [path.name for path in (checkpoint.path / "transformer").iterdir()] == ["config.json"]
         assert options == {"load_format": "random"}
     assert not checkpoint.path.exists()
+
+
+@pytest.mark.full
+def test_fp8_is_a_contender_of_its_own(qwen):
+    options = {"device": "cpu", "num_threads": 1}
+    overrides = Overrides(scale=0.1, steps=2, repeats=2)
+    result = harness.benchmark(
+        str(qwen), options, ["single"], ["diffusers"], overrides, print, one_at_a_time=True, fp8=True
+    )
+    (workload,) = result["workloads"].values()
+    plain, fp8, _ = workload["contenders"].values()
+    assert list(workload["contenders"]) == ["calotype", "calotype-fp8", "diffusers"]
+    assert plain["pixel_error"] <= TOLERANCE < fp8["pixel_error"]
+    assert list(fp8["gains"]) == ["diffusers", "calotype"]
+    assert sorted(workload["limit"]["flops_per_s"]) == ["float32", "fp8"]
+
+
+@pytest.mark.full
+def test_a_compiled_peer_that_compiles_nothing_is_refused(qwen, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    arguments = (qwen, *TINY, "--workload", "single", "--peer", "compiled")
+    assert "without compiling anything" in run("calotype", "bench", *arguments, status=1).stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_runs_beside_diffusers(family):
+    arguments = ("--only", family, "--size", 64, "--steps", 2, "--repeats", 1, "--threads", 1)
+    [row] = rows(run("benchmarks.families", *arguments).stdout)
+    assert (row["family"], row["verdict"]) == (family, "-")
+    assert float(row["pixel error"]) <= TOLERANCE
+    assert float(row["Calotype's share of limit"]) > 0
 
 
 @pytest.mark.full

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import gpu_check
+from calotype.bench import noise
+from calotype.bench.families import FAMILIES
 
 NOT_IN_THE_BASE_INSTALL = (
     *("fastapi", "gguf", "hypothesis", "matplotlib", "openai", "peft", "prometheus_client"),
@@ -35,7 +37,7 @@ def test_the_gpu_tests_are_collected_with_pytest_alone(tmp_path):
 @pytest.mark.full
 def test_the_whole_script_is_rehearsed(tmp_path):
     assert run_check(tmp_path) == (0, dict.fromkeys(gpu_check.PARTS, "rehearsed"))
-    for name in ("qwen", "wan"):
+    for name in ("qwen", "klein", "wan"):
         (workload,) = json.loads((tmp_path / f"{name}.json").read_text())["figures"]["workloads"].values()
         assert workload["contenders"]["calotype"]["pixel_error"] <= 1e-3
 
@@ -46,12 +48,37 @@ def test_a_part_that_runs_out_of_time_fails_the_check_and_is_recorded(tmp_path):
     assert run_check(tmp_path, "--minutes", "0.01") == (1, statuses)
 
 
-def test_missed_targets_are_named():
-    def request(seconds):
-        return {"workloads": {"single": {"contenders": {"diffusers": {"mean_s": 6}, "calotype": {"mean_s": seconds}}}}}
+@pytest.mark.full
+def test_a_family_is_rehearsed_beside_compiled_diffusers(tmp_path):
+    assert run_check(tmp_path, "--only", "family-flux3", "--minutes", "30") == (0, {"family-flux3": "rehearsed"})
+    figures = json.loads((tmp_path / "family-flux3.json").read_text())["figures"]
+    assert figures["processes"]["compiled"]["compiled_graphs"] > 0
+    assert figures["workloads"]["single-64"]["limit"]["product_flops"] > 1e9  # the compiled blocks are counted too
 
-    assert gpu_check.request_misses(request(4)) == []
-    assert gpu_check.request_misses(request(5)) == ["the request is 1.20x as fast as diffusers, below 1.5x"]
+
+def request(*seconds, gpu="NVIDIA H100 PCIe"):
+    gain = {"latency": noise.compare([6] * len(seconds), seconds)}
+    own = {"mean_s": seconds[0], "gains": {"diffusers": gain, "compiled": gain}}
+    return {"machine": {"gpu": gpu}, "workloads": {"single": {"contenders": {"calotype": own}}}}
+
+
+def test_every_family_must_be_faster_than_compiled_diffusers():
+    assert gpu_check.expanded(["qwen", "families", "qwen"]) == ["qwen", *(f"family-{name}" for name in FAMILIES)]
+    assert gpu_check.family_misses(request(5, 5.1, 5.05)) == []
+    assert gpu_check.family_misses(request(5, 6.2, 5.5)) == [
+        "the gain over compiled diffusers is 1.09 (0.97 to 1.20): level"
+    ]
+
+
+def test_kleins_aim_is_for_an_h100():
+    assert gpu_check.klein_misses(request(0.29)) == []
+    assert gpu_check.klein_misses(request(0.31)) == ["the picture takes 0.310 s, above 0.30 s"]
+    assert gpu_check.klein_misses(request(0.9, gpu="NVIDIA L4")) == []
+
+
+def test_missed_targets_are_named():
+    assert gpu_check.request_misses(request(3.7)) == []
+    assert gpu_check.request_misses(request(4)) == ["the request is 1.50x as fast as diffusers, below 1.6x"]
     assert gpu_check.request_misses(request(3), 2.2) == ["the request is 2.00x as fast as diffusers, below 2.2x"]
     steps = [{"streamed blocks": 8, "of the slower": ratio} for ratio in (1.1, 1.2)]
     assert [miss.partition("x the")[0] for miss in gpu_check.offload_misses(steps)] == [
