@@ -1,11 +1,13 @@
 """The dimensions of published models."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 Config = dict[str, Any]
 
 
-class Published(NamedTuple):
+@dataclass(frozen=True)
+class Published:
     """How a published model's configs differ from those of the tiny checkpoint of its `family`."""
 
     family: str
@@ -119,7 +121,7 @@ def _wan_5b() -> Published:
         "latents_std": [1.0] * 48,
     }
     transformer = wan.transformer | {"in_channels": 48, "out_channels": 48}
-    return wan._replace(transformer=transformer, vae=wan.vae | vae, index={"expand_timesteps": True})
+    return replace(wan, transformer=transformer, vae=wan.vae | vae, index={"expand_timesteps": True})
 
 
 def _wan_with_clip(family: str, **changes: int) -> Published:
@@ -131,7 +133,7 @@ def _wan_with_clip(family: str, **changes: int) -> Published:
         "image_processor/preprocessor_config.json": sizes,
     }
     transformer = wan.transformer | {"image_dim": 1280, "added_kv_proj_dim": 5120} | changes
-    return wan._replace(transformer=transformer, others=others)
+    return replace(wan, transformer=transformer, others=others)
 
 
 def _z_image() -> Published:

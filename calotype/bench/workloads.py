@@ -106,10 +106,11 @@ class Workloads:
         arguments |= {"height": side, "width": side, "num_inference_steps": steps}
         if "output_resolution" in self._accepted:
             arguments["output_resolution"] = side
+        frames = self._overrides.frames or 17
         if "num_frames" in self._accepted:
-            arguments["num_frames"] = self._overrides.frames or 17
+            arguments["num_frames"] = frames
         if "chunk_partition" in self._accepted:
-            arguments["chunk_partition"] = _chunks(arguments["num_frames"])
+            arguments["chunk_partition"] = _chunks(frames)
         if "negative_prompt" in self._accepted and ("num_frames" in arguments or "negative_prompt" in arguments):
             arguments["negative_prompt"] = f"{serial:05} blurred"  # the default one would be a cache hit
         return Request(serial, arguments, references, first_frame=serial if self._animates else None)
