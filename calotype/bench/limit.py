@@ -10,8 +10,8 @@ from calotype.bench.workloads import Flops, Request
 COUNTED = (
     "The share of the limit is the time that the request's counted FLOPs would take at the best rate of a large matrix "
     "product in this run, over the request's whole time. Counted are the matrix products, convolutions and attention "
-    "(as if unmasked) of stock diffusers' denoiser, whether or not a contender skips some. The encoders and the VAE "
-    "take time and are not counted."
+    "(as if unmasked) of stock diffusers' denoiser, so a contender that skips some of them can pass 1. The encoders "
+    "and the VAE take time and are not counted."
 )
 
 
