@@ -81,10 +81,10 @@ def build_qwen_image_1(
     tokenizer = qwen_tokenizer()
     width = text_width(size, "qwen-image")
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]}
-    text_config = qwen_text_config(len(tokenizer), 2, width) | {"rope_parameters": rope}
+    text_config = qwen_text_config(len(tokenizer), 2, width)
     text_config["num_attention_heads"] = width // text_config["head_dim"]  # this encoder's heads must fill its width
     config = transformers.Qwen2_5_VLConfig(
-        text_config=text_config,
+        text_config=text_config | {"rope_parameters": rope},
         vision_config={
             "depth": 1,
             "hidden_size": 16,
