@@ -38,7 +38,7 @@ gpu-families: $(GPU_INSTALLED)
 
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
 BENCH_PARTS := bench-families bench-qwen bench-qwen-40 bench-klein bench-compiled bench-traffic bench-poisson \
-	bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-uploads
+	bench-overhead bench-scheduling bench-batch-change bench-matmul bench-parallel bench-quality bench-uploads
 BENCH := $(BIN)/python -m calotype bench --device cpu
 .PHONY: bench gpu-bench $(BENCH_PARTS)
 
@@ -68,6 +68,9 @@ bench-compiled: $(INSTALLED)
 
 bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-uploads: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$*
+
+bench-batch-change: $(INSTALLED)
+	$(BIN)/python -m benchmarks.batch_change
 
 gpu-bench: $(GPU_INSTALLED)
 	$(GPU_PYTHON) -m benchmarks.attention

@@ -14,6 +14,7 @@ from calotype.attention.plan import (
     AttentionMetadata,
     QuerySegment,
     RowKeys,
+    joined_ranges,
     slots_of,
     upload,
     upload_int32,
@@ -62,8 +63,7 @@ class BatchBuilder:
         self, layers: Mapping[str, DiffusionPagedAttentionLayerAdapter], groups: Sequence[Sequence[str]]
     ) -> PreparedDiffusionPagedAttentionBatch:
         self._check_reads()
-        host_slots = self._slot_mappings(len(groups))
-        slot_mappings = upload(host_slots, self.device)
+        slot_mappings, written = self._slot_mappings(len(groups))
         tables = []
         slots_by_layer: dict[str, Tensor] = {}
         writes_by_layer: dict[str, Writes | None] = {}
@@ -71,8 +71,9 @@ class BatchBuilder:
         for group, names in enumerate(groups):
             tables.append(upload_table([binding.block_ids[group] for binding in self.bindings], self.device))
             slots_by_layer |= dict.fromkeys(names, slot_mappings[group])
-            written = np.flatnonzero(host_slots[group] >= 0)
-            writes = Writes(upload(written, self.device), slot_mappings[group]) if written.size else None
+            writes = None
+            if written[group]:
+                writes = Writes(joined_ranges(written[group], self.device), slot_mappings[group])
             writes_by_layer |= dict.fromkeys(names, writes)
             if any(self.contexts) and layers[names[0]].spec.cache_role != SEQUENCE_ROLE:
                 metadata |= dict.fromkeys(names, self._cross_attention(group))
@@ -80,14 +81,13 @@ class BatchBuilder:
             kinds = {layers[name].causal for name in names}
             by_causality = {causal: self._self_attention(group, tables[group], causal) for causal in kinds}
             metadata |= {name: by_causality[layers[name].causal] for name in names}
-        positions = np.concatenate([np.arange(row.kv_start_pos, row.fresh_end, dtype=np.int64) for row in self.rows])
         return PreparedDiffusionPagedAttentionBatch(
             rows=self.rows,
             num_tokens=self._starts[-1],
             row_indices=upload_int32([binding.row_index for binding in self.bindings], self.device),
             seq_lens=self._seq_lens,
             query_start_loc=self._query_start_loc,
-            positions=upload(positions, self.device),
+            positions=joined_ranges([range(row.kv_start_pos, row.fresh_end) for row in self.rows], self.device),
             block_tables=tuple(tables),
             slot_mappings=slot_mappings,
             slot_mappings_by_layer=slots_by_layer,
@@ -103,24 +103,33 @@ class BatchBuilder:
                     f"beyond its allocation of {binding.max_seq_len} tokens"
                 )
 
-    def _slot_mappings(self, num_groups: int) -> np.ndarray:
-        slots = np.full((num_groups, self._starts[-1]), -1, np.int64)
-        written = []
+    def _slot_mappings(self, num_groups: int) -> tuple[Tensor, list[list[range]]]:
+        """With the tokens that each group writes."""
+        shape = (num_groups, self._starts[-1])
+        written: list[list[range]] = [[] for _ in range(num_groups)]
+        runs = []
         for row, binding, first in zip(self.rows, self.bindings, self._starts, strict=False):
             end = min(row.fresh_end, binding.max_seq_len)
             if not row.store or end <= row.kv_start_pos:
                 continue
             for group, blocks in enumerate(binding.block_ids):
                 if blocks:
-                    written.append(slots_of(blocks, np.arange(row.kv_start_pos, end), self.block_size))
-                    slots[group, first : first + end - row.kv_start_pos] = written[-1]
-        if written:
-            ordered = np.sort(np.concatenate(written))
-            repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-            if repeats.size:
-                page, offset = divmod(int(repeats[0]), self.block_size)
-                raise ValueError(f"two rows write the same slot: token {offset} of page {page}")
-        return slots
+                    written[group].append(range(first, first + end - row.kv_start_pos))
+                    runs.append((group, first, slots_of(blocks, np.arange(row.kv_start_pos, end), self.block_size)))
+        if not runs:
+            return torch.full(shape, -1, device=self.device), written
+        self._check_writes(np.concatenate([slots for _, _, slots in runs]))
+        mappings = np.full(shape, -1, np.int64)
+        for group, first, slots in runs:
+            mappings[group, first : first + len(slots)] = slots
+        return upload(mappings, self.device), written
+
+    def _check_writes(self, slots: np.ndarray) -> None:
+        ordered = np.sort(slots)
+        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+        if repeats.size:
+            page, offset = divmod(int(repeats[0]), self.block_size)
+            raise ValueError(f"two rows write the same slot: token {offset} of page {page}")
 
     def _self_attention(self, group: int, table: Tensor, causal: bool) -> AttentionMetadata:
         keys = []

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from calotype.attention.rows import DiffusionPagedAttentionRow, FullAttentionSpans, Spans
 
 _LEAST_REPLAYED_PAGES = 16
+_MOST_RANGES_ON_DEVICE = 4
 
 
 class RowKeys(NamedTuple):
@@ -133,6 +134,13 @@ def upload_table(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     for index, blocks in enumerate(rows):
         table[index, : len(blocks)] = blocks
     return upload(table, device)
+
+
+def joined_ranges(ranges: Sequence[range], device: torch.device) -> Tensor:
+    """As int64. A few may be long, and are made on the device. Many take less time as one upload."""
+    if 0 < len(ranges) <= _MOST_RANGES_ON_DEVICE:
+        return torch.cat([torch.arange(own.start, own.stop, device=device) for own in ranges])
+    return upload(np.concatenate([np.arange(own.start, own.stop) for own in (*ranges, range(0))]), device)
 
 
 def upload_int32(values: Sequence[int], device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calotype.attention.plan import upload
+from calotype.attention.plan import joined_ranges, upload
 from calotype.runner.rows import Row
 
 
@@ -76,7 +76,7 @@ class TokenIndices:
         self._one_form = one_form
 
     def tokens(self, pieces: Sequence[Piece]) -> Tensor:
-        return self._upload([self._ranges[piece] for piece in pieces])
+        return joined_ranges([self._ranges[piece] for piece in pieces], self._device)
 
     def selection(self, pieces: Sequence[Piece]) -> Tensor | range | None:
         """As `tokens`, but neighbours are a range, which needs no copy."""
@@ -97,11 +97,7 @@ class TokenIndices:
         ranges = _ranges(shuffled)
         if not self._one_form and all(ranges[piece] == self._ranges[piece] for piece in shuffled):
             return None
-        return self._upload([ranges[piece] for piece in self._pieces])
-
-    def _upload(self, ranges: Sequence[range]) -> Tensor:
-        parts = [np.arange(own.start, own.stop) for own in (*ranges, range(0))]
-        return upload(np.concatenate(parts), self._device)
+        return joined_ranges([ranges[piece] for piece in self._pieces], self._device)
 
 
 def _ranges(pieces: Sequence[Piece]) -> dict[Piece, range]:

@@ -1,7 +1,7 @@
 """The rows of a forward: one for each guidance branch of each output of each request."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -33,21 +33,22 @@ class Row:
         self.target_len = sum([segment.positions.shape[0] for segment in self.segments if segment.target])
 
 
-def rows_of(family: NativeFamily, state: DiffusionRequestState, sequence: SequenceAllocation) -> Iterator[Row]:
+def rows_of(family: NativeFamily, state: DiffusionRequestState, sequence: SequenceAllocation) -> list[Row]:
     """Outputs share a sequence's prefix, which the first of them writes. A chunked request has a sequence for each."""
     number = sequence.sequence_id
     owner, branch = divmod(number, state.plan.num_branches)
     prefix_len, target_len = lengths_now(state, sequence)
     start = state.stored[number]
     if start >= prefix_len and branch >= family.active_branches(state):
-        return  # a branch that has stopped still runs if it has pages to write, because the scheduler counts on them
+        return []  # a stopped branch still runs if it has pages to write, because the scheduler counts on them
     contexts = family.context_id(state, branch) or sequence.context_ids or None
     prefix = family.prefix_segments(state, branch, owner) if start < prefix_len else []
 
+    rows = []
     is_chunked = bool(state.plan.chunks)
     if is_chunked and prefix:  # the history must not see the target's zero keys, so it gets a row of its own
         history = _attention_row(state.request_id, number, 0, prefix_len, contexts, store=True, zero_keys=0)
-        yield Row(state, branch, owner, history, prefix, origin=0, writes_pages=True)
+        rows.append(Row(state, branch, owner, history, prefix, origin=0, writes_pages=True))
         start = prefix_len
         prefix = []
 
@@ -57,9 +58,10 @@ def rows_of(family: NativeFamily, state: DiffusionRequestState, sequence: Sequen
     for output in outputs:
         attention = _attention_row(state.request_id, number, start, end, contexts, not is_chunked, zero_keys)
         segments = prefix + family.step_segments(state, branch, output)
-        yield Row(state, branch, output, attention, segments, 0 if prefix else prefix_len, writes_pages=bool(prefix))
+        rows.append(Row(state, branch, output, attention, segments, 0 if prefix else prefix_len, bool(prefix)))
         start = prefix_len
         prefix = []
+    return rows
 
 
 @functools.lru_cache(4096)
@@ -96,11 +98,12 @@ def lengths_now(state: DiffusionRequestState, sequence: SequenceAllocation) -> t
 def split_predictions(rows: Sequence[Row], targets: Tensor) -> Predictions:
     """`targets` has the predictions of `rows`, which are ordered by request, then branch, then output."""
     firsts = [row for row in rows if row.output == 0 and row.target_len]
-    parts = targets[None].split_with_sizes([_num_outputs(row.state) * row.target_len for row in firsts], dim=1)
+    sizes = [_num_outputs(row.state) * row.target_len for row in firsts]
     predictions = {}
-    for row, part in zip(firsts, parts, strict=True):
-        outputs = _num_outputs(row.state)
-        predictions[row.state.request_id, row.branch] = part if outputs == 1 else part.view(outputs, row.target_len, -1)
+    for row, size, part in zip(firsts, sizes, targets[None].split_with_sizes(sizes, dim=1), strict=True):
+        if size > row.target_len:
+            part = part.view(-1, row.target_len, part.shape[-1])
+        predictions[row.state.request_id, row.branch] = part
     return predictions
 
 

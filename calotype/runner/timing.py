@@ -19,9 +19,9 @@ class StageTimer:
     def charge(self, states: Sequence[DiffusionRequestState]) -> None:
         """End the stage, and charge all of it to each of `states`. This never waits for the device."""
         if self._start_event is None:
-            durations = {self._stage: time.perf_counter() - self._started}
+            seconds = time.perf_counter() - self._started
             for state in states:
-                merge_stage_durations(state, durations)
+                state.stage_durations[self._stage] = state.stage_durations.get(self._stage, 0.0) + seconds
             return
         interval = TimedStage(self._stage, self._start_event, _record_event())
         for state in states:

@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from calotype.client import AsyncJob, Result
-from calotype.client.files import over_white
+from calotype.client.files import FAST_PNG, over_white
 from calotype.serve.errors import ApiError, without_paths
 from calotype.serve.options import HttpOptions
 from calotype.serve.schema import Edit, ImageRequest, Images, Look, Picture
@@ -105,7 +105,7 @@ def _encode(picture: Image.Image, body: ImageRequest) -> bytes:
         picture = over_white(picture)
     options: dict[str, Any] = {"quality": body.output_compression}
     if body.output_format == "png":
-        options = {"compress_level": 1}
+        options = FAST_PNG
     elif body.output_format == "webp" and body.output_compression == 100:
         options = {"lossless": True, "exact": True}
     content = io.BytesIO()

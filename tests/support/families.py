@@ -1,6 +1,6 @@
 """The table of native families: each checkpoint, the stock pipelines that it stands for, and a small call of each.
 
-A new family adds a row here, its builder to `checkpoints.FAMILIES`, and its dimensions to `simgpu.published`.
+A new family adds a row here, its builder to `checkpoints.FAMILIES`, and its dimensions to `bench.published`.
 """
 
 import functools

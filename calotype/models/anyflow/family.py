@@ -14,6 +14,7 @@ from calotype.models.anyflow.plan import AnyFlowArguments, AnyFlowConfig
 from calotype.models.anyflow.transformer import AnyFlowTransformer
 from calotype.models.base.pictures import video_pixels
 from calotype.models.base.state import DiffusionRequestState, Past
+from calotype.models.base.uploads import to_device
 from calotype.models.wan.family import Wan
 from calotype.segments import History, SegmentSpec, Target
 
@@ -33,7 +34,7 @@ class AnyFlow(Wan):
         elif "video" in inputs:
             pixels = video_pixels(inputs["video"], state.sampling)
             context = self.autoencoder.encode(pixels, bool(state.sampling.vae_tiling))
-        return drawn | {"context": context.to(self.device, self.dtype)}
+        return drawn | {"context": to_device(context, self.device, self.dtype)}
 
     def pack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
         return super().pack_latents(state, latents).to(self.dtype)

@@ -13,6 +13,7 @@ from calotype.layers.positions import positions_of
 from calotype.layers.transformer import position_table
 from calotype.models.base.family import remembered
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.segments import Branch, Picture, Text, argument_prefix
 
 if TYPE_CHECKING:
@@ -74,4 +75,4 @@ def modulate_schedule(family: SegmentFamily, state: DiffusionRequestState, cache
     def modulate() -> Tensor:
         return family.first_expert.modulate_schedule(torch.tensor(times, device=family.device)).cpu()
 
-    return remembered(cache, (times, family.lora_cache.active), modulate).to(family.device)
+    return to_device(remembered(cache, (times, family.lora_cache.active), modulate), family.device)

@@ -9,7 +9,6 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
-from calotype.attention.plan import upload
 from calotype.errors import InvalidRequestError
 from calotype.layers.batch import Segment
 from calotype.layers.positions import patchify, positions_of
@@ -24,6 +23,7 @@ from calotype.models.base.pictures import InputPictures, paste_back
 from calotype.models.base.precomputed import SCHEDULE, modulate_schedule, refine_streams, schedule_times
 from calotype.models.base.repaint import SOURCE, encode_repaint, keep_unmasked, noised_source
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Source, Target, Text, argument_prefix
 
 _MOST_IN_ONE_VISIT = 10
@@ -222,7 +222,7 @@ class SegmentFamily(NativeFamily):
 
     def _take(self, given: Any) -> Tensor:
         """A caller's tensor or array, without its batch axis, or the only one of a list."""
-        return upload(torch.as_tensor(given[0]), self.device).to(self.device, self.dtype)
+        return to_device(torch.as_tensor(given[0]), self.device, self.dtype)
 
     def private_vae(self, *, tiling: bool = False) -> Any:
         return private_copy(self.autoencoder.vae, tiling)

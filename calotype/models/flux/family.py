@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calotype.attention.plan import upload
 from calotype.layers.positions import patchify
 from calotype.loader.components import Loader
 from calotype.logs import get_logger
@@ -50,7 +49,7 @@ class Flux(SegmentFamily):
 
     def encode_pooled(self, prompt: Prompt) -> Tensor:
         ids = self._token_ids(self.clip_tokenizer, prompt.text, self.clip_tokenizer.model_max_length)
-        return self.text_encoder(upload(torch.tensor([ids]), self.device)).pooler_output[0]
+        return self.text_encoder(to_device(torch.tensor([ids]), self.device)).pooler_output[0]
 
     def _token_ids(self, tokenizer: Any, text: str, length: int) -> list[int]:
         return tokenizer.encode(text, padding="max_length", max_length=length, truncation=True)

@@ -14,6 +14,7 @@ from calotype.layers.positions import patchify
 from calotype.loader.components import Loader, explaining_failure
 from calotype.models.base.pictures import InputPictures
 from calotype.models.base.state import DiffusionRequestState
+from calotype.models.base.uploads import to_device
 from calotype.models.wan.family import Wan
 from calotype.models.wan.plan import WanIndex
 from calotype.models.wan_i2v.plan import PictureConfig
@@ -43,7 +44,7 @@ class WanFromPicture(Wan):
         keyframes = [pictures.resized(keyframe) for keyframe in state.first_branch.target.keyframes]
         keyframes = [own[0].float().cpu() if isinstance(own, Tensor) else own for own in keyframes]
         pixels = self.image_processor(images=keyframes, return_tensors="pt").pixel_values
-        states = self.image_encoder(pixels.to(self.device, self.dtype), output_hidden_states=True).hidden_states
+        states = self.image_encoder(to_device(pixels, self.device, self.dtype), output_hidden_states=True).hidden_states
         return states[-2].flatten(0, 1)
 
     def context_features(self, state: DiffusionRequestState, context_id: str) -> tuple[str, Tensor]:
@@ -87,7 +88,7 @@ class WanFromPicture(Wan):
         latents = self.autoencoder.encode(video, self.tiles_encoding(state))
         sides = [tokens * size for tokens, size in zip(state.first_branch.target.shape, self.patch, strict=True)]
         mask = patchify(given.view(-1, group).T[None, :, :, None, None].expand(1, group, *sides), self.patch)
-        return torch.cat([mask.to(self.device), latents], dim=2).to(self.dtype)
+        return torch.cat([to_device(mask, self.device), latents], dim=2).to(self.dtype)
 
     def step_segments(self, state: DiffusionRequestState, branch: int, output: int) -> list[Segment]:
         """The 5B's first frame is the picture, at time 0. What the solver makes of that frame is never read."""
