@@ -49,17 +49,17 @@ class StageGuard:
         if not states:
             return []
         faults: dict[str, Fault] = {}
-        for state in states:
-            fault = self._attempt(work, state, stage)
-            if fault is not None and fault.out_of_memory and repeatable:
-                with self._background.paused():
-                    self._runner.family.clear_caches()
-                    devices.release_cached_memory(self._runner.device)
-                    fault = self._attempt(work, state, stage)
-                    while fault and fault.out_of_memory and self._runner.residency.give_way(state.request_id):
-                        fault = self._attempt(work, state, stage)
-            if fault is not None:
-                faults[state.request_id] = fault
+        # A step's time counts in full for all that share it.
+        groups = [states] if stage == "denoise" else [[state] for state in states]
+        for timed in groups:
+            timer = StageTimer(stage, self._runner.device)
+            for state in timed:
+                fault = self._attempt(work, state, stage)
+                if fault is not None and fault.out_of_memory and repeatable:
+                    fault = self._repeat(work, state, stage)
+                if fault is not None:
+                    faults[state.request_id] = fault
+            self._charge([] if stage == "decode" else timed, timer)  # a decode times itself, on either thread
         for of_rank in reversed(self._runner.grid.control.gather_values(faults)):  # so the lowest rank's stands
             for request_id, fault in of_rank.items():
                 faults[request_id] = Fault(*fault)
@@ -92,15 +92,22 @@ class StageGuard:
         return predictions
 
     def _attempt(self, work: Callable[[State], None], state: State, stage: str) -> Fault | None:
-        timer = StageTimer(stage, self._runner.device)
         try:
             work(state)
         except CollectiveError:
             raise
         except Exception as error:
             return Fault.of(error, stage, self._runner.rank)
-        self._charge([] if stage == "decode" else [state], timer)  # a decode times itself, on either thread
         return None
+
+    def _repeat(self, work: Callable[[State], None], state: State, stage: str) -> Fault | None:
+        with self._background.paused():
+            self._runner.family.clear_caches()
+            devices.release_cached_memory(self._runner.device)
+            fault = self._attempt(work, state, stage)
+            while fault and fault.out_of_memory and self._runner.residency.give_way(state.request_id):
+                fault = self._attempt(work, state, stage)
+        return fault
 
     def _charge(self, states: Sequence[State], timer: StageTimer) -> None:
         """Charge a stage in full to each of `states`, with whatever finer stages the family recorded in it."""
