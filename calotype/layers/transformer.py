@@ -77,15 +77,15 @@ class Transformer(nn.Module, ABC):
 
     def run_blocks(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: range) -> Tensor:
         """Apply some blocks. After the model's last one, only `batch.targets` are left."""
+        state: Hidden = hidden
+        del hidden  # or its memory would be held through all blocks
         for by_stream, neighbours in itertools.groupby(blocks, lambda index: _goes_by_stream(self.blocks[index])):
-            run = self._run_by_stream if by_stream else self._run_jointly
-            hidden = run(hidden, condition, batch, neighbours)
-        return hidden
-
-    def _run_jointly(self, hidden: Hidden, condition: Any, batch: ForwardBatch, blocks: Iterable[int]) -> Tensor:
-        for index in blocks:
-            hidden = self.blocks[index](hidden, self.block_condition(condition, index), batch)
-        return settle(hidden)
+            if by_stream:
+                state = self._run_by_stream(settle(state), condition, batch, neighbours)
+            else:
+                for index in neighbours:
+                    state = self.blocks[index](state, self.block_condition(condition, index), batch)
+        return settle(state)
 
     def _run_by_stream(self, hidden: Tensor, condition: Any, batch: ForwardBatch, blocks: Iterable[int]) -> Tensor:
         """The streams stay apart for as long as blocks that tell them apart follow one another."""
