@@ -107,8 +107,9 @@ class DecodeCheck:
         return need is not None and need.fits(room)
 
     def _room(self) -> int:
+        """It includes the pool of the CUDA graphs, which are dropped if a decode runs short."""
         device = self._family.device
-        return devices.free_bytes(device) - devices.margin_bytes(device) - self._family.graphs.held_bytes()
+        return devices.free_bytes(device) - devices.margin_bytes(device)
 
     def _estimate(self, size: DecodeSize) -> float | None:
         """From above. Decoders work a frame at a time, so only their results grow with frames and outputs."""

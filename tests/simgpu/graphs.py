@@ -24,7 +24,12 @@ def new_pool_handle():
 
 
 def memory_snapshot():
-    return [{"segment_pool_id": handle, "total_size": pool.nbytes} for handle, pool in _pools.items()]
+    return [{"segment_pool_id": handle, "total_size": pool.nbytes} for handle, pool in list(_pools.items())]
+
+
+def pool_bytes():
+    """Torch counts them as reserved, and not as allocated."""
+    return sum(segment["total_size"] for segment in memory_snapshot())
 
 
 def end_allocating_to_pool(device, handle):

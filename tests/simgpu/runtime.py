@@ -167,7 +167,7 @@ def _replace_cuda_functions():
         "synchronize": _synchronize,
         "cudart": Cudart,
         "mem_get_info": lambda device=None: (card.free_bytes, card.total_bytes),
-        "memory_allocated": lambda device=None: card.allocated,
+        "memory_allocated": lambda device=None: card.allocated - graphs.pool_bytes(),
         "memory_reserved": lambda device=None: card.reserved,
         "max_memory_allocated": lambda device=None: card.peak,
         "reset_peak_memory_stats": card.reset_peak,

@@ -12,7 +12,7 @@ from tests.support.random_loras import assembled_klein, by_hand
 full = pytest.mark.full
 
 
-@pytest.mark.parametrize("family", each_family("wan-i2v"))
+@pytest.mark.parametrize("family", each_family("wan"))
 def test_each_task_of_a_native_family(family, tmp_path_factory):
     with start(small_model(family, tmp_path_factory), attention_backend="cudnn") as client:
         assert (client.stats()["device"], client.stats()["fused_chains"]) == ("cuda:0", True)

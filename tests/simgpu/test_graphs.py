@@ -51,6 +51,7 @@ class TestQwen:
         assert step["host_waits"] == PACING
         assert step["launches_per_step"] < step["kernels_per_step"] / 2
 
+    @pytest.mark.full
     def test_other_sizes_and_batches_leave_a_graph_as_it_is(self, client, model):
         assert_replayed(client, model, prompt="a fox", seed=0, **CALL)
         before = graphs(client)
@@ -80,6 +81,7 @@ class TestQwen:
         client.wake_up()
         assert_replayed(client, model, prompt="a hen", seed=1, **CALL)
 
+    @pytest.mark.full
     def test_the_plan_counts_them(self, client, model):
         def predicted_beside_graphs():
             client.generate("a fox", **CALL)
