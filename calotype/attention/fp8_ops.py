@@ -27,7 +27,9 @@ class FP8Rows(NamedTuple):
         return FP8Rows(codes.view(E4M3), self.scales.index_select(dim, index))
 
     def narrow(self, dim: int, start: int, length: int) -> "FP8Rows":
-        scales = self.scales.narrow(dim, start, length).clone()  # CUDA's product needs them aligned
+        scales = self.scales.narrow(dim, start, length)
+        if start % 4:  # CUDA's product needs them aligned to 16 bytes
+            scales = scales.clone()
         return FP8Rows(self.codes.narrow(dim, start, length), scales)
 
     def widened(self) -> Tensor:

@@ -35,6 +35,7 @@ def assert_within(counts, ceilings):
     assert counts["error"] is None
     assert (counts["attention_backend"], counts["races"]) == ("cudnn", [])
     assert counts["host_waits"] == PACING
+    assert counts["unfused_in_blocks"].keys() <= {"copy_", "index_select"}  # which join and part several rows
     assert counts["launches_per_step"] <= counts["kernels_per_step"] <= ceilings.kernels
     assert 0.8 * ceilings.memory_bound_gb < counts["memory_bound_gb_per_step"] <= ceilings.memory_bound_gb
     assert counts["peak_gib"] <= ceilings.peak_gib
@@ -49,14 +50,16 @@ def qwen_engine(tmp_path_factory):
 @pytest.mark.parametrize(
     ("arguments", "ceilings"),
     [
-        pytest.param(square(1024), Ceilings(445, 25, 47), id="1024"),
-        pytest.param(square(3072), Ceilings(445, 225, 59), id="3072"),
-        pytest.param(square(2048) | {"num_images_per_prompt": 8}, Ceilings(446, 800, 60), id="eight of 2048"),
-        pytest.param({"image": [picture(seed) for seed in range(4)]}, Ceilings(445, 25, 49), id="four references"),
+        pytest.param(square(1024), Ceilings(350, 23, 47), id="1024"),
+        pytest.param(square(3072), Ceilings(350, 205, 59), id="3072"),
+        pytest.param(square(2048) | {"num_images_per_prompt": 8}, Ceilings(351, 728, 60), id="eight of 2048"),
+        pytest.param({"image": [picture(seed) for seed in range(4)]}, Ceilings(350, 23, 49), id="four references"),
     ],
 )
 def test_qwen(qwen_engine, arguments, ceilings):
-    assert_within(count_request(qwen_engine, **arguments), ceilings)
+    counts = count_request(qwen_engine, **arguments)
+    assert_within(counts, ceilings)
+    assert counts["unfused_in_blocks"] == {}
 
 
 @full
@@ -72,14 +75,15 @@ def test_the_pool_grows_for_ten_references_and_shrinks_for_sixteen_outputs(qwen_
 @pytest.mark.parametrize(
     ("name", "arguments", "ceilings", "pool_gib"),
     [
-        pytest.param("flux1-dev", square(1024), Ceilings(983, 43, 32), 0.1, marks=full),
-        pytest.param("klein-4b", square(2048), Ceilings(360, 69, 20), 0.1, marks=full),
-        pytest.param("klein-9b", square(2048), Ceilings(475, 117, 35), 0.1, marks=full),
-        pytest.param("wan-1.3b", {}, Ceilings(667, 225, 23), 1.5, marks=full),
+        pytest.param("flux1-dev", square(1024), Ceilings(679, 17, 32), 0.1, marks=full),
+        pytest.param("klein-4b", square(2048), Ceilings(280, 49, 19), 0.1, marks=full),
+        pytest.param("klein-4b", square(1024), Ceilings(280, 14, 15), 0.1, marks=full),
+        pytest.param("klein-9b", square(2048), Ceilings(363, 84, 34), 0.1, marks=full),
+        pytest.param("wan-1.3b", {}, Ceilings(429, 111, 23), 1.5, marks=full),
         pytest.param(
-            "wan-5b", {"height": 704, "width": 1280, "num_frames": 121}, Ceilings(667, 350, 45), 3, marks=full
+            "wan-5b", {"height": 704, "width": 1280, "num_frames": 121}, Ceilings(429, 184, 45), 3, marks=full
         ),
-        pytest.param("wan-14b", HD, Ceilings(877, 1900, 62), 6.5, marks=full),
+        pytest.param("wan-14b", HD, Ceilings(559, 1124, 62), 6.5, marks=full),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -87,7 +91,7 @@ def test_other_families(name, arguments, ceilings, pool_gib, tmp_path):
     with simulated_engine(write_published(name, tmp_path / name)) as client:
         counts = count_request(client, **arguments)
     assert_within(counts, ceilings)
-    assert counts["pool_gib"] <= pool_gib
+    assert (counts["pool_gib"] <= pool_gib, counts["unfused_in_blocks"]) == (True, {})
 
 
 @full
@@ -114,7 +118,8 @@ def test_the_command_counts_diffusers_too_from_a_folder_without_a_vocabulary(tmp
     command = [sys.executable, "-m", "benchmarks.simulated", folder, "--peer", "--request", json.dumps(square(512))]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True)
     counts = json.loads(done.stdout.splitlines()[-1])
-    assert_within(counts, Ceilings(360, 6.2, 14))
+    assert_within(counts, Ceilings(291, 4.4, 14))
+    assert counts["launches_per_step"] <= 20
     assert counts["gemm_tflop_per_step"] == pytest.approx(counts["peer"]["gemm_tflop_per_step"], rel=0.03)
     assert counts["memory_bound_gb_per_step"] < counts["peer"]["memory_bound_gb_per_step"] / 3
 
@@ -162,23 +167,23 @@ PICTURE = ("--references", "1")
 @pytest.mark.parametrize(
     ("name", "flags", "ceilings"),
     [
-        ("qwen-image", GUIDED, Ceilings(1833, 89, 55)),
-        ("qwen-image-edit-2511", GUIDED + PICTURE, Ceilings(1833, 182, 57)),
-        ("z-image", (), Ceilings(587, 51, 21)),
-        ("krea2", (), Ceilings(569, 82, 35)),
-        ("flux2-dev", (), Ceilings(730, 83, 65)),
-        ("flux3", (), Ceilings(473, 19, 19)),
-        ("flux3-base", (), Ceilings(412, 37, 19)),
-        ("wan-i2v-14b", PICTURE, Ceilings(959, 901, 61)),
-        ("wan-i2v-a14b", PICTURE + PAST_THE_SWITCH, Ceilings(879, 821, 48)),
-        ("wan-5b", PICTURE, Ceilings(669, 105, 34)),
+        ("qwen-image", GUIDED, Ceilings(1235, 58, 53)),
+        ("qwen-image-edit-2511", GUIDED + PICTURE, Ceilings(1235, 118, 54)),
+        ("z-image", (), Ceilings(464, 46, 21)),
+        ("krea2", (), Ceilings(432, 70, 33)),
+        ("flux2-dev", (), Ceilings(570, 58, 65)),
+        ("flux3", (), Ceilings(382, 16, 19)),
+        ("flux3-base", (), Ceilings(315, 32, 19)),
+        ("wan-i2v-14b", PICTURE, Ceilings(641, 568, 61)),
+        ("wan-i2v-a14b", PICTURE + PAST_THE_SWITCH, Ceilings(561, 487, 48)),
+        ("wan-5b", PICTURE, Ceilings(431, 56, 34)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_step_moves_about_a_third_of_diffusers_bytes_at_most_and_fits_24_gb_too(name, flags, ceilings):
+def test_a_step_moves_a_quarter_of_diffusers_bytes_at_most_and_fits_24_gb_too(name, flags, ceilings):
     counts = count(name, *flags, "--peer", "--peer-gb", "200")
     assert_within(counts, ceilings)
-    assert counts["memory_bound_gb_per_step"] <= 0.35 * counts["peer"]["memory_bound_gb_per_step"]
+    assert counts["memory_bound_gb_per_step"] <= 0.25 * counts["peer"]["memory_bound_gb_per_step"]
     small = count(name, *flags, "--gpu-gb", "24")
     assert (small["error"], small["races"], small["host_waits"]) == (None, [], PACING)
     assert small["predicted_peak_gib"] == pytest.approx(small["peak_gib"], rel=0.1)
