@@ -11,7 +11,8 @@ _LEAST_GAIN = 1.02  # repeats cannot show what drifts between turns, or differs 
 
 RULE = (
     "A gain is level if it is under 2%, or if the 95% confidence interval of the repeats' paired ratios includes 1 "
-    "(Student's t on their logarithms). One repeat gives no verdict."
+    "(Student's t on their logarithms). So with few repeats, even a large gain may be level: that is, not shown. "
+    "Brackets have the lowest and the highest ratio, and not that interval. One repeat gives no verdict."
 )
 
 Verdict = Literal["faster", "slower", "level"]

@@ -11,6 +11,10 @@ import msgspec
 from calotype.atomic import write_file
 from calotype.bench import limit, noise
 
+_METHOD = (
+    "Medians of the repeats, with the lowest and the highest. Each contender is warmed up first, and no repeat shares "
+    "a prompt with another. The pixel error is the largest difference from diffusers, on a scale from 0 to 1."
+)
 _FIGURES = {
     "requests/s": "requests_per_s",
     "mean s": "mean_s",
@@ -61,7 +65,7 @@ def machine_line(report: dict[str, Any]) -> str:
 
 def as_text(report: dict[str, Any]) -> str:
     results = report["workloads"]
-    heading = f"{report['model']}: {machine_line(report)}\nMedians of the repeats, with the lowest and the highest.\n"
+    heading = f"{report['model']}: {machine_line(report)}\n{note(_METHOD)}"
     blocks = [heading, table(_time_rows(results))]
     if gains := _gain_rows(results):
         blocks += [note(noise.RULE), table(gains)]

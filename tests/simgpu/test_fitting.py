@@ -70,11 +70,12 @@ def test_blocks_give_way_if_there_is_less_room_than_was_planned(output_type, roo
 
 @full
 @pytest.mark.parametrize(
-    ("name", "memory_bound_gb_in_bf16"), [("qwen-image-2.1", 24.9), ("klein-9b", 31.7), ("wan-1.3b", 224.1)]
+    ("name", "memory_bound_gb"), [("qwen-image-2.1", 21.7), ("klein-9b", 22), ("wan-1.3b", 173)]
 )
-def test_fp8_does_nearly_all_products_and_moves_no_more_bytes(name, memory_bound_gb_in_bf16, tmp_path):
+def test_fp8_does_nearly_all_products_and_rounds_inside_the_chains(name, memory_bound_gb, tmp_path):
+    """That is less than in bfloat16, except where a GELU can no longer be a part of its product."""
     with simulated_engine(write_published(name, tmp_path / name), 24, quantization="fp8") as client:
         counts = count_request(client)
     assert_fits(counts, 24)
     assert counts["fp8_share_of_gemm"] >= 0.95
-    assert counts["memory_bound_gb_per_step"] <= memory_bound_gb_in_bf16
+    assert counts["memory_bound_gb_per_step"] <= memory_bound_gb

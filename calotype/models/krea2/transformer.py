@@ -20,7 +20,7 @@ from calotype.models.krea2.plan import LATENT_CHANNELS, KreaConfig
 
 
 class KreaCondition(NamedTuple):
-    """`time` is [slots, width]. `modulations` is [blocks, slots, 6, width], with each block's table added."""
+    """`time` is [slots, width]. `modulations` is [blocks, slots, 6 * width], with each block's table added."""
 
     time: Tensor
     modulations: Tensor
@@ -57,7 +57,7 @@ class KreaBlock(GatedLayers):
         self.table = load.weights.weight(f"{name}.scale_shift_table", 6, load.width)
 
     def forward(self, hidden: ops.Hidden, modulation: Tensor, batch: ForwardBatch) -> ops.Residual:
-        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = modulation.unbind(1)
+        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = modulation.chunk(6, dim=1)
         for_attention = Modulation(shift, scale, gate, self.attention_norm.weight.value)
         for_mlp = Modulation(mlp_shift, mlp_scale, mlp_gate, self.mlp_norm.weight.value)
         fp8 = self.heads.qkv.takes_fp8 and self.gate.takes_fp8
@@ -134,8 +134,8 @@ class KreaTransformer(Transformer):
     def condition(self, batch: ForwardBatch) -> KreaCondition:
         # The round trip through the model's dtype is part of how it was trained to read time.
         time = self.time_in((batch.times[:, 0] / 1000).to(self.dtype).float() * 1000)
-        shared = self.modulation(F.gelu(time, approximate="tanh")).unflatten(1, (6, -1))
-        return KreaCondition(time, torch.stack([block.table.value for block in self.blocks])[:, None] + shared)
+        tables = torch.stack([block.table.value.view(1, -1) for block in self.blocks])
+        return KreaCondition(time, tables + self.modulation(F.gelu(time, approximate="tanh")))
 
     def block_condition(self, condition: KreaCondition, index: int) -> Tensor:
         return condition.modulations[index]
