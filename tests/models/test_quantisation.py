@@ -80,6 +80,8 @@ def test_int8_is_the_plain_reference_also_with_loras(family, options, tmp_path):
 def test_fp8_is_the_plain_reference_also_with_a_lora(family, options, tmp_path):
     model = checkpoint(family)
     call = call_of(family)
+    if family.startswith("flux3"):  # its references pass many roundings, after a VAE whose last bits are not diffusers'
+        del call["image"]
     reference = quantised_stock(model, "fp8", activations=True)
     exact = load_stock(model)
     with calotype.Client(model, quantization="fp8", **options) as client:
@@ -104,7 +106,7 @@ def test_under_tensor_parallelism_rounding_costs_no_more(method):
 
 
 @full
-@pytest.mark.parametrize("family", DEEP)
+@pytest.mark.parametrize("family", [*DEEP, "flux3"])
 def test_fp8_costs_a_deep_model_what_it_costs_the_plain_reference(family):
     model = checkpoint(family)
     call = call_of(family)
