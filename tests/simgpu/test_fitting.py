@@ -69,9 +69,7 @@ def test_blocks_give_way_if_there_is_less_room_than_was_planned(output_type, roo
 
 
 @full
-@pytest.mark.parametrize(
-    ("name", "memory_bound_gb"), [("qwen-image-2.1", 21.7), ("klein-9b", 22), ("wan-1.3b", 173)]
-)
+@pytest.mark.parametrize(("name", "memory_bound_gb"), [("qwen-image-2.1", 21.7), ("klein-9b", 22), ("wan-1.3b", 173)])
 def test_fp8_does_nearly_all_products_and_rounds_inside_the_chains(name, memory_bound_gb, tmp_path):
     """That is less than in bfloat16, except where a GELU can no longer be a part of its product."""
     with simulated_engine(write_published(name, tmp_path / name), 24, quantization="fp8") as client:
