@@ -22,6 +22,7 @@ _SHUTDOWN_PATIENCE = 2.0
 
 Command = Callable[[], object]
 """Work that another thread leaves in the mailbox for the core's thread."""
+
 _READABLE = int(zmq.POLLIN)
 
 
@@ -103,9 +104,11 @@ class Executor:
         return self._socket in ready, exited
 
     def receive(self) -> Iterator[tuple[WorkerProcess, FromWorker]]:
-        """Call once `wait` has found messages."""
         while True:
-            identity = self._socket.recv()
+            try:
+                identity = self._socket.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                return
             data = self._socket.recv()
             while self._socket.getsockopt(zmq.RCVMORE):
                 data = self._socket.recv()
