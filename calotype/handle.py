@@ -28,6 +28,10 @@ class MemfdAddress:
     fd: int
     inode: int
 
+    @property
+    def path(self) -> str:
+        return f"/proc/{self.pid}/fd/{self.fd}"
+
 
 @dataclass(frozen=True)
 class CudaAddress:
@@ -66,4 +70,8 @@ class TensorHandle:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return count_bytes(self.dtype, self.shape)
+
+
+def count_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * ITEM_BYTES[dtype]

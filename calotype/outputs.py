@@ -19,7 +19,8 @@ class Media:
     """Decoded outputs, stacked on the first axis. `rate` is frames or samples per second.
 
     A video may have `sound`: [outputs, channels, samples] at `sound_rate` samples per second, or its latents.
-    `extras` has, by the pipeline's own names, whatever else it gives for each output.
+    `extras` has, by the pipeline's own names, whatever else it gives for each output. `trajectory` has the fields
+    of a rollout's `Trajectory`.
     """
 
     kind: MediaKind
@@ -29,15 +30,18 @@ class Media:
     sound: TensorHandle | None = None
     sound_rate: float | None = None
     extras: dict[str, TensorHandle | list[str]] = field(default_factory=dict)
+    trajectory: dict[str, TensorHandle] = field(default_factory=dict)
 
     def with_handles(self, replace: Callable[[TensorHandle], TensorHandle]) -> Media:
         extras = {name: value if isinstance(value, list) else replace(value) for name, value in self.extras.items()}
         sound = self.sound and replace(self.sound)
-        return dataclasses.replace(self, data=replace(self.data), sound=sound, extras=extras)
+        trajectory = {name: replace(handle) for name, handle in self.trajectory.items()}
+        return dataclasses.replace(self, data=replace(self.data), sound=sound, extras=extras, trajectory=trajectory)
 
     @property
     def handles(self) -> list[TensorHandle]:
-        return [value for value in (self.data, self.sound, *self.extras.values()) if isinstance(value, TensorHandle)]
+        values = (self.data, self.sound, *self.extras.values(), *self.trajectory.values())
+        return [value for value in values if isinstance(value, TensorHandle)]
 
 
 @dataclass
@@ -60,6 +64,7 @@ class DiffusionOutput:
     peak_memory_mb: float = 0.0
     out_of_memory: bool = False
     warnings: list[str] = field(default_factory=list)
+    weights_version: int = 0
 
     @classmethod
     def from_error(cls, error: BaseException) -> DiffusionOutput:
@@ -88,6 +93,7 @@ class RequestOutput:
     metrics: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
     warnings: list[str] = field(default_factory=list)
+    weights_version: int = 0
 
 
 def handles_of(output: DiffusionOutput | RequestOutput | None) -> list[TensorHandle]:

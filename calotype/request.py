@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from calotype.handle import TensorHandle
@@ -13,6 +14,9 @@ from calotype.segments import Branch
 
 RESERVED_ID_PREFIX = "calotype-startup-"
 """Of the engine's own requests."""
+
+IN_MEMORY = "tensors:"
+"""How the name begins under which a LoRA that was given as tensors travels among a request's inputs."""
 
 Inputs = dict[str, TensorHandle | list[TensorHandle]]
 
@@ -83,12 +87,21 @@ _ARGUMENT_FIELDS = tuple(_FIELDS[: _FIELDS.index("extra_args")])
 
 @dataclass(frozen=True)
 class LoRAFile:
-    """One LoRA. `fingerprint` changes whenever the file does. `target` is the expert that the caller named."""
+    """One LoRA. `fingerprint` changes whenever the file does. `target` is the expert that the caller named.
+
+    A file that lies in `memory` has only a name for a `path`.
+    """
 
     path: str
     fingerprint: str
     scale: float = 1.0
     target: str | None = None
+    memory: TensorHandle | None = field(default=None, compare=False)
+
+    @property
+    def location(self) -> Path:
+        """Where to read it."""
+        return Path(self.memory.memfd.path if self.memory and self.memory.memfd else self.path)
 
     def as_entry(self) -> Any:
         """As the argument `lora` takes it."""
@@ -103,6 +116,16 @@ class Chunk:
 
     history_len: int
     target_len: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What a trainer has asked for. `noisy_steps` counts from the first step that runs, of each chunk."""
+
+    noise_level: float
+    noisy_steps: tuple[int, int]
+    returns_trajectory: bool
+    trajectory_bytes: int
 
 
 @dataclass(frozen=True)
@@ -122,6 +145,15 @@ class Plan:
     branches: tuple[Branch, ...] = ()
     num_branches: int = 1
     pauses: int = 0
+    rollout: Rollout | None = None
+
+    @property
+    def returns_trajectory(self) -> bool:
+        return self.rollout is not None and self.rollout.returns_trajectory
+
+    @property
+    def trajectory_bytes(self) -> int:
+        return 0 if self.rollout is None else self.rollout.trajectory_bytes
 
 
 @dataclass

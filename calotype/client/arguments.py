@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from calotype.client import sources
+from calotype.client.loras import prepare_loras
 from calotype.client.pictures import PictureSource
 from calotype.client.videos import VideoSource, picture_or_video
 from calotype.config import unknown_name
@@ -17,6 +17,7 @@ from calotype.errors import InvalidRequestError, refusing_on_shortage
 from calotype.handle import TensorHandle
 from calotype.ipc import export
 from calotype.ipc.messages import CheckRoom, ModelInfo
+from calotype.ipc.tensors import is_dense, is_tensor
 from calotype.request import Inputs
 
 _USE_EVENTS = "use submit() and iterate over the job's events"
@@ -29,7 +30,8 @@ _REFUSED = {
     "callback_on_step_end_tensor_inputs": _USE_EVENTS,
 }
 _LORA_SCALE_CARRIERS = ("attention_kwargs", "joint_attention_kwargs", "cross_attention_kwargs")
-_LISTS_OF_NUMBERS = ("sigmas", "timesteps", "chunk_partition")
+_LISTS_OF_NUMBERS = ("sigmas", "timesteps", "chunk_partition", "seed", "noisy_steps")
+_FOR_ROLLOUTS = ("noise_level", "noisy_steps", "return_trajectory")
 
 
 class BulkyArguments:
@@ -44,7 +46,7 @@ class BulkyArguments:
         return bool(self._items)
 
     def check_room_message(self) -> CheckRoom:
-        in_host_memory = [item for item in self._items if not (_is_tensor(item) and item.is_cuda)]
+        in_host_memory = [item for item in self._items if not (is_tensor(item) and item.is_cuda)]
         descriptors = sum(item.num_frames if isinstance(item, VideoSource) else 1 for item in in_host_memory)
         return CheckRoom(0, sum(item.nbytes for item in in_host_memory), descriptors)
 
@@ -69,14 +71,16 @@ def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict
         many = isinstance(value, list | tuple)
         if value is None or (many and not value and _names_pictures(name)):
             plain[name] = None
+        elif name == "lora":
+            plain[name] = to_plain(name, prepare_loras(value, inputs))
         elif many and any(_is_bulky(name, item, info) for item in value):
             inputs[name] = _checked_list(name, value, info)
         elif name in info.video_names and sources.is_file(value):
             inputs[name] = _checked_video(name, value, info)
         elif _is_bulky(name, value, info):
             inputs[name] = _checked(name, name, value, info)
-        elif name == "lora":
-            plain[name] = to_plain(name, _absolute_paths(value))
+        elif name == "seed" and isinstance(value, range):
+            plain[name] = to_plain(name, list(value[: info.config.max_queue_size + 1]))
         else:
             plain[name] = to_plain(name, value)
     if plain.get("output_device") == "cuda":
@@ -97,12 +101,14 @@ def _check_name(name: str, info: ModelInfo) -> None:
             raise InvalidRequestError("unknown argument 'mask_image'; this model does not inpaint")
         if name == "control_image":
             raise InvalidRequestError("control_image needs an engine that was started with components['controlnet']")
+        if name in _FOR_ROLLOUTS:
+            raise InvalidRequestError(f"{name} needs a native family, and {info.pipeline} runs its own loop here")
         raise unknown_name("argument", name, info.arguments)
 
 
 def to_plain(name: str, value: Any, depth: int = 0) -> Any:
     """`value` in the types that msgpack carries."""
-    if isinstance(value, np.generic | np.ndarray) or _is_tensor(value):
+    if isinstance(value, np.generic | np.ndarray) or is_tensor(value):
         value = value.tolist()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -134,18 +140,14 @@ def _is_picture(name: str, value: Any, info: ModelInfo) -> bool:
     if sources.is_file(value) and name in (*info.picture_names, *info.video_names):
         return True
     if name == "image_reference":  # diffusers takes arrays in a batch here
-        return not isinstance(value, np.ndarray) and not _is_tensor(value)
-    return isinstance(value, Image.Image) or (_names_pictures(name) and not _is_tensor(value))
-
-
-def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+        return not isinstance(value, np.ndarray) and not is_tensor(value)
+    return isinstance(value, Image.Image) or (_names_pictures(name) and not is_tensor(value))
 
 
 def _is_bulky(name: str, value: Any, info: ModelInfo) -> bool:
     if isinstance(value, PictureSource | VideoSource) or _names_pictures(name) or _is_picture(name, value, info):
         return True
-    is_array = (isinstance(value, np.ndarray) or _is_tensor(value)) and value.ndim > 0
+    is_array = (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0
     return is_array and name not in _LISTS_OF_NUMBERS
 
 
@@ -186,10 +188,10 @@ def _checked(name: str, label: str, value: Any, info: ModelInfo) -> Any:
         return value
     if _is_picture(name, value, info):
         return PictureSource(value, label, info.config.max_input_pixels)
-    if not isinstance(value, np.ndarray) and not _is_tensor(value):
+    if not isinstance(value, np.ndarray) and not is_tensor(value):
         picture = "a picture, " if name in (*info.picture_names, *info.video_names) else ""
         raise InvalidRequestError(f"{label} must be {picture}a tensor or an array, not {type(value).__name__}")
-    if _is_tensor(value) and value.layout != sys.modules["torch"].strided:
+    if is_tensor(value) and not is_dense(value):
         raise InvalidRequestError(f"{label} cannot be sent: it is not a dense tensor")
     return value
 
@@ -198,20 +200,9 @@ def _export(name: str, value: Any) -> TensorHandle:
     if isinstance(value, PictureSource):
         value = value.load()
     try:
-        if _is_tensor(value) and name.endswith("_mask"):  # intake reads masks, and cannot read GPU memory
+        if is_tensor(value) and name.endswith("_mask"):  # intake reads masks, and cannot read GPU memory
             value = value.cpu()
         with refusing_on_shortage("this process"):
             return export(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidRequestError(f"{name} cannot be sent: {error}") from error
-
-
-def _absolute_paths(value: Any) -> Any:
-    """The engine may have another working directory."""
-    if isinstance(value, list | tuple):
-        return [_absolute_paths(item) for item in value]
-    if isinstance(value, dict) and "path" in value:
-        return value | {"path": _absolute_paths(value["path"])}
-    if isinstance(value, str | os.PathLike) and os.path.exists(value):
-        return os.path.abspath(value)
-    return value

@@ -8,6 +8,7 @@ from typing import Any, Self, overload
 from calotype.client.base import BaseClient, OnPhase, Prompts, StrPath, aborting_on_error, naming_prompt
 from calotype.client.job import AsyncJob
 from calotype.client.result import Result
+from calotype.client.updates import OutgoingUpdate, WeightSource
 from calotype.ipc.threads import ThreadsBySize
 
 
@@ -69,6 +70,12 @@ class AsyncClient(BaseClient):
     ) -> Any:
         await self
         return await asyncio.wrap_future(self._rpc(method, timeout, args, kwargs, unique_reply_rank))
+
+    async def update_weights(self, source: WeightSource, component: str = "transformer") -> int:
+        await self
+        with await asyncio.to_thread(OutgoingUpdate, self._connection, source, component) as update:
+            await asyncio.to_thread(update.write, await asyncio.wrap_future(update.begin()))
+            return await asyncio.shield(asyncio.wrap_future(update.commit()))
 
     async def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         await self._control("start_profile" if is_start else "stop_profile", profile_prefix)

@@ -17,12 +17,14 @@ from calotype.client.progress import Progress
 from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
 from calotype.ipc import process
-from calotype.ipc.messages import ModelInfo, Rpc, Submit
+from calotype.ipc.messages import ModelInfo, Submit, rpc_of
 
 StrPath = str | os.PathLike[str]
 Prompts = str | Sequence[str] | None
 OnPhase = Callable[[str], object]
 J = TypeVar("J", bound=BaseJob)
+
+_PER_PROMPT = {"negative_prompt": "prompts", "seed": "seeds"}  # with what a list of each holds
 
 
 @contextlib.contextmanager
@@ -83,22 +85,23 @@ class BaseClient:
     def _prepare(
         self, prompts: Sequence[Any], arguments: dict[str, Any], *, events: bool
     ) -> tuple[list[Submit], BulkyArguments]:
-        """One message per prompt, still without inputs. With several, `negative_prompt` may be a list of as many."""
+        """One message per prompt, still without inputs. `negative_prompt` and `seed` may be lists of as many."""
         plain, bulky = split_arguments(arguments, self.info)
         if not events and plain.get("preview_every") is not None:
             raise InvalidRequestError("preview_every needs submit(), whose job has events")
         if len(prompts) > (limit := self.info.config.max_queue_size):
             raise InvalidRequestError(f"prompt lists {len(prompts)} prompts and max_queue_size is {limit}")
-        negatives = plain.get("negative_prompt")
-        if isinstance(negatives, list) and len(negatives) != len(prompts):
-            raise InvalidRequestError(f"negative_prompt lists {len(negatives)} prompts and prompt lists {len(prompts)}")
+        per_prompt = {name: plain[name] for name in _PER_PROMPT if isinstance(plain.get(name), list)}
+        for name, values in per_prompt.items():
+            if len(values) != len(prompts):
+                listed = f"{len(values)} {_PER_PROMPT[name]}"
+                raise InvalidRequestError(f"{name} lists {listed} and prompt lists {len(prompts)}")
         submits = []
         for index, prompt in enumerate(prompts):
             if not isinstance(prompt, str | None):
                 raise InvalidRequestError(f"prompt must be a string, not {type(prompt).__name__}")
-            if isinstance(negatives, list):
-                plain = plain | {"negative_prompt": negatives[index]}
-            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), plain, {}, events))
+            own = plain | {name: values[index] for name, values in per_prompt.items()}
+            submits.append(Submit(0, uuid.uuid4().hex, to_plain("prompt", prompt), own, {}, events))
         return submits, bulky
 
     def _attach_inputs(self, submits: Sequence[Submit], bulky: BulkyArguments) -> None:
@@ -119,4 +122,5 @@ class BaseClient:
     ) -> Future[Any]:
         if isinstance(rank, bool):
             raise ValueError(f"unique_reply_rank must be a rank, not {rank!r}")
-        return self._connection.call(Rpc(0, method, list(args), kwargs or {}, timeout, rank))
+        rpc = rpc_of(method, args, kwargs, timeout=timeout, unique_reply_rank=rank)
+        return self._connection.call(rpc, keeps=rpc.handles)

@@ -7,6 +7,7 @@ from typing import Any, Self, overload
 from calotype.client.base import BaseClient, OnPhase, Prompts, StrPath, aborting_on_error, naming_prompt
 from calotype.client.job import Job
 from calotype.client.result import Result
+from calotype.client.updates import OutgoingUpdate, WeightSource
 
 
 class Client(BaseClient):
@@ -75,6 +76,15 @@ class Client(BaseClient):
     ) -> Any:
         """Run a runner's `@collective` method on every worker. Returns their values, or `unique_reply_rank`'s."""
         return _wait(self._rpc(method, timeout, args, kwargs, unique_reply_rank))
+
+    def update_weights(self, source: WeightSource, component: str = "transformer") -> int:
+        """Replace some or all of a component's weights: with tensors by name, or from a file or folder.
+
+        Requests that were accepted earlier finish first, with the old weights. Returns the new `weights_version`.
+        """
+        with OutgoingUpdate(self._connection, source, component) as update:
+            update.write(_wait(update.begin()))
+            return update.commit().result()
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         """Start or stop recording a trace on every worker."""

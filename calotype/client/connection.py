@@ -22,11 +22,11 @@ from calotype.errors import (
     describe,
     rebuild_error,
 )
-from calotype.ipc import messages, process, read
+from calotype.ipc import messages, process, read, values
 from calotype.ipc.messages import (
     Abort,
+    Call,
     CancelRpc,
-    CheckRoom,
     Control,
     Failure,
     Hello,
@@ -36,7 +36,6 @@ from calotype.ipc.messages import (
     Phase,
     Release,
     Reply,
-    Rpc,
     Shutdown,
     Submit,
     ToClient,
@@ -69,6 +68,7 @@ class Connection:
         self._failure: str | None = None
         self._call_ids = itertools.count()
         self._calls: dict[int, Future[Any]] = {}
+        self._lent: dict[int, object] = {}
         self._requests: dict[str, Progress] = {}
         self._poller = zmq.Poller()
         self._engine_pid = 0
@@ -77,8 +77,11 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="calotype-client", daemon=True)
         self._thread.start()
 
-    def call(self, message: Submit | Rpc | Control | CheckRoom, progress: Progress | None = None) -> Future[Any]:
-        """Send a message that gets one reply. Cancelling the future withdraws it."""
+    def call(self, message: Submit | Call, progress: Progress | None = None, keeps: object = None) -> Future[Any]:
+        """Send a message that gets one reply. Cancelling the future withdraws it.
+
+        `keeps` holds the handles that the message lends. It lives until the reply, even if the caller stops waiting.
+        """
         self.refuse_forks()
         if not isinstance(message, Submit):  # whose values are checked one by one
             message = messages.round_trip(message)  # one that the engine cannot decode would end the connection
@@ -96,6 +99,8 @@ class Connection:
             if self._failure is not None:
                 raise EngineDeadError(self._failure)
             self._calls[call_id] = future
+            if keeps:
+                self._lent[call_id] = keeps
             if progress is not None:
                 self._requests[progress.request_id] = progress
             self._outbox.put(data)
@@ -112,7 +117,7 @@ class Connection:
     def _withdraw_if_cancelled(self, call_id: int, future: Future[Any]) -> None:
         if future.cancelled():
             self._calls.pop(call_id, None)
-            self._post(CancelRpc(call_id))
+            self.post(CancelRpc(call_id))
 
     def _on_verdict(self, progress: Progress, accepted: Future[Any]) -> None:
         if accepted.exception() is None:
@@ -123,9 +128,10 @@ class Connection:
     def abort(self, progress: Progress) -> None:
         """Takes no lock, so a finalizer may call it."""
         if not progress.events.closed:
-            self._post(Abort(progress.request_id))
+            self.post(Abort(progress.request_id))
 
-    def _post(self, message: Message) -> None:
+    def post(self, message: Message) -> None:
+        """Send a message whose outcome does not matter."""
         if self._failure is None and os.getpid() == self._owner_pid:
             self._outbox.put(messages.encode(message))
 
@@ -170,6 +176,7 @@ class Connection:
             self._on_message(Failure("EngineDeadError", cause, request_id))
         for call_id in list(self._calls):
             self._on_message(Reply(call_id, error=cause, error_type="EngineDeadError"))
+        self._lent.clear()
 
     def _serve(self, socket: zmq.Socket) -> None:
         """Returns when the client is closed, and raises whatever else ends the connection."""
@@ -208,8 +215,7 @@ class Connection:
                 return [handle.key for handle in handles_of(output)]
             case Reply():
                 self._on_reply(message)
-                if message.handle:
-                    return [message.handle.key]
+                return [handle.key for handle in message.handles]
             case Failure(_, _, str(request_id)):
                 if progress := self._requests.pop(request_id, None):
                     progress.end(message)
@@ -240,6 +246,7 @@ class Connection:
                 del self._requests[output.request_id]
 
     def _on_reply(self, reply: Reply) -> None:
+        self._lent.pop(reply.call_id, None)
         future = self._calls.pop(reply.call_id, None)
         if future is None or not (future.running() or future.set_running_or_notify_cancel()):
             return  # its caller has cancelled it
@@ -247,6 +254,6 @@ class Connection:
             future.set_exception(rebuild_error(reply.error_type, reply.error))
             return
         try:
-            future.set_result(read(reply.handle) if reply.handle else reply.value)
+            future.set_result(values.unpack(reply.value, list(map(read, reply.handles))))
         except Exception as error:
             future.set_exception(GenerationError(f"cannot read the answer: {describe(error)}"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from calotype.client.result import Result, to_pictures
+from calotype.client.result import Result, Trajectory, to_pictures
 from calotype.errors import rebuild_error
 from calotype.ipc import read
 from calotype.ipc.messages import Failure, Submit
@@ -40,6 +40,7 @@ class Progress:
         self._chunks: list[Any] = []
         self._sounds: list[Any] = []
         self._extras: dict[str, Any] = {}
+        self._trajectory: dict[str, Any] = {}
         self._ending: RequestOutput | Failure | None = None
 
     def on_accepted(self) -> None:
@@ -55,6 +56,7 @@ class Progress:
                 self._sounds.append(read(output.media.sound))
             for name, value in output.media.extras.items():
                 self._extras[name] = value if isinstance(value, list) else read(value)
+            self._trajectory = {name: read(handle) for name, handle in output.media.trajectory.items()}
             if output.chunk_index is not None and self._keeps_events:
                 event.frames = _present(self._chunks[-1], output.media.output_type)
         if self._keeps_events and (event.step > self._last_step or event.frames is not None):
@@ -89,12 +91,13 @@ class Progress:
             peak_memory_mb=last.peak_memory_mb,
             warnings=last.warnings,
             extras=self._extras,
+            weights_version=last.weights_version,
             **fields,
         )
 
     def _media_fields(self, media: Media, *, on_gpu: bool) -> dict[str, Any]:
         data = _join(self._chunks, axis=2 if media.output_type == "latent" else 1)
-        if on_gpu:
+        if on_gpu and media.output_type in ("pt", "latent"):
             data = _to_gpu(data)
         fields = {media.kind: _present(data, media.output_type), "rate": media.rate}
         if self._sounds:
@@ -103,6 +106,9 @@ class Progress:
         sampling_rate = media.rate if media.kind == "audios" else media.sound_rate
         if sampling_rate:
             fields["sampling_rate"] = round(sampling_rate)
+        if self._trajectory:
+            tensors = {name: _to_gpu(tensor) if on_gpu else tensor for name, tensor in self._trajectory.items()}
+            fields["trajectory"] = Trajectory(**tensors)
         return fields
 
 

@@ -1,5 +1,6 @@
 """What a finished request gives."""
 
+import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,25 @@ from calotype.client import files
 from calotype.errors import InvalidRequestError
 
 
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """Every step of a rollout, as torch tensors.
+
+    `latents` is [outputs, steps + 1, ...], each shaped as the stock pipeline holds it between steps. Step i goes from
+    `sigmas[i]` to `sigmas[i + 1]`, and the transformer is told `timesteps[i]`. `log_probs` is [outputs, steps], and 0
+    for a step without noise. The embeddings are what the pipeline's arguments of those names take, where it has any.
+    """
+
+    latents: Any
+    log_probs: Any
+    sigmas: Any
+    timesteps: Any
+    prompt_embeds: Any = None
+    negative_prompt_embeds: Any = None
+    pooled_prompt_embeds: Any = None
+    negative_pooled_prompt_embeds: Any = None
+
+
 @dataclass(frozen=True)
 class Result:
     """One of `images`, `frames` and `audios` is set, shaped as diffusers shapes it for the `output_type`.
@@ -22,7 +42,8 @@ class Result:
 
     `seeds[i]` makes output i again. `timings` is seconds by stage. `settings` is every argument, defaults included.
     `warnings` says what of the request had no effect, such as a LoRA's layers. `extras` has whatever else a diffusers
-    pipeline returns, by its own names and with an entry for each output.
+    pipeline returns, by its own names and with an entry for each output. `weights_version` counts the calls of
+    `update_weights` whose weights made it.
     """
 
     images: Any = field(default=None, repr=False)
@@ -37,6 +58,8 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     sampling_rate: int | None = None
     extras: dict[str, Any] = field(default_factory=dict, repr=False)
+    trajectory: Trajectory | None = field(default=None, repr=False)
+    weights_version: int = 0
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = True, fps: float | None = None) -> list[Path]:
         """Write pictures in the format of the suffix, video with any sound as .mp4, and sound alone as .wav.
@@ -67,6 +90,16 @@ class Result:
             target.parent.mkdir(parents=True, exist_ok=True)
             write_file(target, content, overwrite=overwrite)
         return paths
+
+    def _repr_png_(self) -> bytes | None:
+        """For notebooks: the pictures side by side, or each video's first frame."""
+        if self.settings.get("output_type") == "latent" or (self.images is None and self.frames is None):
+            return None
+        outputs = self.images if self.frames is None else [video[0] for video in self.frames]
+        row = np.hstack([np.asarray(_as_picture(output)) for output in outputs])
+        png = io.BytesIO()
+        Image.fromarray(row).save(png, "PNG")
+        return png.getvalue()
 
     def _kind_saved_as(self, path: Path) -> str:
         if self.images is not None:

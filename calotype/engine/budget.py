@@ -35,6 +35,10 @@ class Amount:
         return self.num_bytes > max(0, other.num_bytes) or self.descriptors > max(0, other.descriptors)
 
 
+class Reservation:
+    """Room for a result that is still to be made. It counts for as long as this object lives."""
+
+
 _NOTHING = Amount()
 _Accounts = dict[int | None, Amount]  # by client id
 
@@ -56,11 +60,12 @@ class Budget:
 
     def check_inputs(self, client: int | None, amount: Amount) -> None:
         """Raise unless the client may queue a request that brings `amount`."""
-        limit = self._limit()
-        half = Amount(limit.num_bytes // 2, limit.descriptors // 2)
-        if amount.exceeds(half):
+        if amount.exceeds(half := self._half()):
             advice = "a request may take at most half, once decoded, so send fewer or smaller ones"
             raise InvalidRequestError(f"the request's inputs {self._shortage(amount, half)}; {advice}")
+        self._check_queue(client, amount, "queued inputs")
+
+    def _check_queue(self, client: int | None, amount: Amount, queued: str) -> None:
         with self._lock:
             free = self._free()
             results = self._results.get(client, _NOTHING)
@@ -68,9 +73,7 @@ class Budget:
         if results.exceeds(free):
             raise QueueFullError(f"this client's uncollected results {self._shortage(results, free)}; try again later")
         if amount != _NOTHING and inputs.exceeds(free - amount):
-            raise QueueFullError(
-                f"this client's queued inputs {self._shortage(inputs, free - amount)}; try again later"
-            )
+            raise QueueFullError(f"this client's {queued} {self._shortage(inputs, free - amount)}; try again later")
 
     def check_result(self, client: int) -> None:
         """Raise if even a request that is under way must go without: its client has let descriptors run out."""
@@ -89,23 +92,33 @@ class Budget:
             return {client for client, results in self._results.items() if results.exceeds(free)}
 
     def add_input(self, client: int | None, handle: TensorHandle) -> None:
-        self._add(self._inputs, client, handle)
+        self._add(self._inputs, client, Amount.of([handle]), handle)
 
     def add_result(self, client: int, handle: TensorHandle) -> None:
-        self._add(self._results, client, handle)
+        self._add(self._results, client, Amount.of([handle]), handle)
+
+    def reserve_trajectory(self, client: int | None, num_bytes: int) -> Reservation:
+        """It counts among the client's inputs, so that what is accepted can also be delivered."""
+        amount = Amount(num_bytes)
+        if amount.exceeds(half := self._half()):
+            advice = "a request may take at most half, so ask for fewer steps, outputs or pixels"
+            raise InvalidRequestError(f"the trajectory would {self._shortage(amount, half)}; {advice}")
+        self._check_queue(client, amount, "queued inputs and trajectories")
+        reservation = Reservation()
+        self._add(self._inputs, client, amount, reservation)
+        return reservation
 
     def stats(self) -> dict[str, int]:
         with self._lock:
             self._settle()
             return {"held_bytes": self._total.num_bytes, "held_descriptors": self._total.descriptors}
 
-    def _add(self, accounts: _Accounts, client: int | None, handle: TensorHandle) -> None:
-        amount = Amount.of([handle])
+    def _add(self, accounts: _Accounts, client: int | None, amount: Amount, owner: object) -> None:
         with self._lock:
             self._settle()
             accounts[client] = accounts.get(client, _NOTHING) + amount
             self._total += amount
-        weakref.finalize(handle, self._released.append, (accounts, client, amount)).atexit = False
+        weakref.finalize(owner, self._released.append, (accounts, client, amount)).atexit = False
 
     def _settle(self) -> None:
         while self._released:
@@ -121,6 +134,10 @@ class Budget:
 
     def _limit(self) -> Amount:
         return Amount(self._max_held_mb * _MIB, int(_DESCRIPTOR_SHARE * process.descriptor_limit()))
+
+    def _half(self) -> Amount:
+        limit = self._limit()
+        return Amount(limit.num_bytes // 2, limit.descriptors // 2)
 
     def _shortage(self, taken: Amount, free: Amount) -> str:
         if taken.descriptors > max(0, free.descriptors):

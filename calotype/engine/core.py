@@ -21,6 +21,7 @@ from calotype.engine.replica import Health, Replica
 from calotype.engine.results import ResultAdopter
 from calotype.engine.router import RequestRouter
 from calotype.engine.rpc import PendingRpc, RpcFuture, RpcQueue
+from calotype.engine.updates import PendingUpdate, WeightUpdates
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, describe
 from calotype.ipc import memfd, process
 from calotype.ipc.messages import (
@@ -46,7 +47,6 @@ startup_logger = get_logger("calotype.startup")
 T = TypeVar("T")
 
 _LOOK_AGAIN_SECONDS = 0.1  # for what rings no bell
-"""How the ids of the engine's own requests begin."""
 
 
 def _on_core_thread(method: Callable[..., T]) -> Callable[..., T]:
@@ -98,6 +98,7 @@ class EngineCore:
         self._router = RequestRouter(self._replicas, self._outputs, self._mode)
         self._rpcs = RpcQueue(self._replicas, config.world_size)
         self._switch = ModeSwitch(self._mode, self._replicas, self._rpcs)
+        self._updates = WeightUpdates(self._mode, self._replicas, self._router, self._rpcs, config.step_timeout)
         self._results = ResultAdopter(self._executor, budget, self._outputs, self._router)
         for index, scheduler in enumerate(schedulers):
             scheduler.configure(config, self._router.pin_on_sender if len(schedulers) > 1 else None)
@@ -118,6 +119,7 @@ class EngineCore:
 
     def _step(self) -> None:
         """Give every replica work, sleep until something happens, and act on what did."""
+        self._updates.advance()
         self._rpcs.dispatch_before_steps()
         self._router.hold_back(self._budget.backlogged_clients())
         if len(self._replicas) > 1:
@@ -215,7 +217,8 @@ class EngineCore:
         deadline = math.inf
         for replica in self._replicas:
             deadline = min(deadline, replica.deadline, replica.scheduler.transfers.deadline)
-        if self._router.num_held_back or any(replica.health is Health.STARTING for replica in self._replicas):
+        is_starting = any(replica.health is Health.STARTING for replica in self._replicas)
+        if is_starting or self._router.num_held_back or self._updates.is_busy:
             deadline = min(deadline, time.monotonic() + _LOOK_AGAIN_SECONDS)
         return deadline
 
@@ -233,6 +236,9 @@ class EngineCore:
                 self._restart(replica, replica.describe_hang(self._starting_up))
 
     def _start(self, replica: Replica) -> None:
+        if why := self._updates.kept.why_lost:
+            self._stop(EngineDeadError(f"a worker has failed, and another cannot get the current weights: {why}"))
+            return
         try:
             replica.start(self._mode)
         except OSError as error:  # the host may be short of processes, memory or descriptors for a while
@@ -270,6 +276,7 @@ class EngineCore:
         error = EngineDeadError(str(self._error))
         self._router.fail_all(error)
         self._rpcs.fail_all(error)
+        self._updates.fail_all(error)
         listening = []
         for replica in self._replicas:
             if replica.is_ready:
@@ -335,6 +342,10 @@ class EngineCore:
         self._post(lambda: self._rpcs.add(rpc))
         return rpc.future
 
+    def update_weights(self, pending: PendingUpdate) -> None:
+        pending.decision.add_done_callback(lambda _: self._mailbox.put(lambda: None))  # wakes the loop
+        self._post(lambda: self._updates.add(pending))
+
     @_on_core_thread
     def latents(self, request_id: str) -> RpcFuture:
         tracker = self._outputs.trackers.get(request_id)
@@ -346,12 +357,15 @@ class EngineCore:
         totals: Counter[str] = Counter()
         for replica in self._replicas:
             totals.update(replica.scheduler.stats())
+        totals["waiting"] += len(self._router.gate.waiting)
         loaded = self.loaded.result()
         return {
             "engine_pid": os.getpid(),
             "worker_pids": [worker.process.pid for replica in self._replicas for worker in replica.workers],
             "replicas_ready": sum(replica.is_ready for replica in self._replicas),
             "asleep": self._mode.asleep,
+            "weights_version": self._router.gate.version,
+            "kept_weight_bytes": self._updates.kept.held_bytes,
             **totals,
             "held_back": self._router.num_held_back,
             **self._budget.stats(),
@@ -369,7 +383,8 @@ class EngineCore:
     @_on_core_thread
     def sleep(self) -> RpcFuture:
         schedulers = [replica.scheduler for replica in self._replicas]
-        if any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers):
+        is_running = any(scheduler.has_requests() or scheduler.allocator.num_held for scheduler in schedulers)
+        if is_running or self._router.gate.waiting:
             raise CalotypeError("cannot sleep while requests are running; wait for them or abort them")
         return self._switch.sleep()
 

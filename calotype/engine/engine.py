@@ -24,10 +24,12 @@ from calotype.engine.core import EngineCore, startup_logger
 from calotype.engine.intake import Intake
 from calotype.engine.output_processor import RequestTracker
 from calotype.engine.rpc import RpcFuture
+from calotype.engine.updates import PendingUpdate
 from calotype.errors import DiffusionRequestAbortedError, InvalidRequestError, rebuild_error
 from calotype.handle import TensorHandle
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.lora_files import find_merged_loras
+from calotype.inputs.update_files import with_files
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
 from calotype.logs import get_logger
@@ -161,6 +163,7 @@ class DiffusionEngine:
         started = time.perf_counter()
         planned = self.intake.plan(request)
         tracker = RequestTracker(planned, time.perf_counter() - started)
+        tracker.reservation = self.intake.reserve_trajectory(planned)
         self._core.add_request(tracker)
         shown = f": {request.prompt!r}" if self.od_config.log_prompts else ""
         logger.info("request %s accepted, %d steps%s", request_id, planned.total_steps, shown)
@@ -242,7 +245,10 @@ class DiffusionEngine:
         kwargs: dict[str, Any] | None = None,
         unique_reply_rank: int | None = None,
     ) -> Any:
-        """Run a runner's `@collective` method on every rank. Returns their values, or that of `unique_reply_rank`."""
+        """Run a runner's `@collective` method on every rank. Returns their values, or that of `unique_reply_rank`.
+
+        Tensors among the arguments go by handle, and those in the values come as handles.
+        """
         with self._public_rpc(method, timeout, args, kwargs, unique_reply_rank) as future:
             values = future.result(timeout)
         return values if unique_reply_rank is None else values[unique_reply_rank]
@@ -270,7 +276,7 @@ class DiffusionEngine:
             raise ValueError(f"method must name a public method of the runner, not {method!r}")
         if rank is not None and (type(rank) is not int or not 0 <= rank < self.od_config.world_size):
             raise ValueError(f"unique_reply_rank must be from 0 to {self.od_config.world_size - 1}, not {rank!r}")
-        message = messages.round_trip(Rpc(0, method, list(args), kwargs or {}))
+        message = messages.rpc_of(method, args, kwargs)
         future = self._core.collective_rpc(message)
         try:
             yield future
@@ -299,6 +305,13 @@ class DiffusionEngine:
         refusals = self._core.collective_rpc(Rpc(0, "_why_not_lora", [os.path.abspath(path)])).result()
         if refusal := next(filter(None, refusals), None):
             raise InvalidRequestError(refusal)
+
+    def _update_weights(self, pending: PendingUpdate) -> None:
+        """Find any files, and queue the update."""
+        if self._merged_loras:
+            raise InvalidRequestError("update_weights would undo merged_lora; pass that as each request's lora instead")
+        pending.update = with_files(pending.update, self.planner.checkpoint.variant)
+        self._core.update_weights(pending)
 
     def latents(self, request_id: str) -> TensorHandle | None:
         """A copy of a running request's current latents, if it has any."""

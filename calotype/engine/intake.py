@@ -5,12 +5,12 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future
 
 from PIL import Image
 
-from calotype.engine.budget import Amount, Budget
+from calotype.engine.budget import Amount, Budget, Reservation
 from calotype.engine.downloads import Downloads
 from calotype.errors import InvalidRequestError, refusing_on_shortage
 from calotype.handle import TensorHandle
@@ -74,15 +74,26 @@ class Intake:
 
     def hold_inputs(self, request: DiffusionRequest) -> DiffusionRequest:
         """`request` with host memory that the engine owns, so that it can run again. GPU memory stays the caller's."""
-        given = {handle: _identity(handle) for handle in all_handles(request.inputs) if handle.cuda is None}
+        held = self.hold(all_handles(request.inputs), request.client_id)
+        return request.with_handles(lambda name, index, handle: held.get(handle, handle))
+
+    def hold(self, handles: Iterable[TensorHandle], client: int | None) -> dict[TensorHandle, TensorHandle]:
+        """The engine's own handle for each of those in host memory."""
+        given = {handle: _identity(handle) for handle in handles if handle.cuda is None}
         with self._lock, _reading():
             held = {handle: own for handle, identity in given.items() if (own := self._held.get(identity))}
             new = given.keys() - held.keys()
-            self._budget.check_inputs(request.client_id, Amount.of(new))
+            self._budget.check_inputs(client, Amount.of(new))
             for handle in new:
                 held[handle] = self._held[given[handle]] = memfd.adopt(handle)
-                self._budget.add_input(request.client_id, held[handle])
-        return request.with_handles(lambda name, index, handle: held.get(handle, handle))
+                self._budget.add_input(client, held[handle])
+        return held
+
+    def reserve_trajectory(self, planned: DiffusionRequest) -> Reservation | None:
+        if not planned.plan.returns_trajectory:
+            return None
+        with self._lock:
+            return self._budget.reserve_trajectory(planned.client_id, planned.plan.trajectory_bytes)
 
     def plan(self, request: DiffusionRequest) -> DiffusionRequest:
         """A planned copy of a request whose inputs are held. No picture of it is larger than the model reads it."""

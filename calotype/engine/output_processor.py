@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from calotype.engine.budget import Reservation
 from calotype.ipc.messages import StepDone, StepProgress
 from calotype.ipc.stream import Stream
 from calotype.logs import get_logger
@@ -29,6 +30,7 @@ class RequestTracker:
         self.request = request
         self.request_id = request.request_id
         self.pinned = pinned  # the replica that must run it, for the engine's own requests
+        self.reservation: Reservation | None = None
         self.stream: Stream[DiffusionOutput] = Stream(_UNREAD_PREVIEWS)
         self.accepted_at = time.monotonic()
         self._preprocess_seconds = preprocess_seconds
@@ -37,6 +39,7 @@ class RequestTracker:
 
         # Its present run.
         self.replica: int | None = None
+        self.weights_version: int | None = None  # None until it has been on a replica
         self.result: DiffusionOutput | None = None  # kept until the scheduler reports the request as finished
         self._chunks_decoded = 0
 
@@ -47,6 +50,10 @@ class RequestTracker:
     @property
     def done(self) -> bool:
         return self.stream.closed
+
+    @property
+    def has_sent_chunks(self) -> bool:
+        return self._chunks_sent > 0
 
     def wait(self) -> DiffusionOutput:
         """Block until the last output, dropping those before it."""
@@ -92,6 +99,7 @@ class RequestTracker:
         output.finished = False
         output.step = step
         output.total_steps = self._total_steps
+        output.weights_version = self.weights_version or 0
         self.stream.put(output)
 
     def finish(self, output: DiffusionOutput) -> None:
@@ -110,7 +118,10 @@ class RequestTracker:
             "queue": started_at - self.accepted_at,
             "execution": now - started_at,
         }
+        output.weights_version = self.weights_version or 0
         self.request.inputs = {}  # frees their memory
+        self.request.loras = ()
+        self.reservation = None
         self.result = None
         self.stream.close(output)
 

@@ -25,14 +25,8 @@ class ResultAdopter:
 
     def adopt(self, replica: Replica, worker: WorkerProcess, message: FromWorker) -> None:
         """Put the engine's own handles in `message`. Raises `StaleHandleError` if the worker has died."""
-        if isinstance(message, Reply) and message.handle is not None:
-            try:
-                message.handle = self._executor.adopt(worker, message.handle)
-            except OSError as error:
-                if not is_shortage(error):
-                    raise
-                message.handle = None
-                message.error = _explain(error)
+        if isinstance(message, Reply):
+            self._adopt_reply(worker, message)
         for request_id, output in messages.outputs_in(message).items():
             try:
                 output.replace_handles(functools.partial(self._executor.adopt, worker))
@@ -42,6 +36,17 @@ class ResultAdopter:
                     raise
                 output.media = output.preview = None
                 self._router.stop(replica, request_id, DiffusionRequestStatus.FINISHED_ERROR, _explain(error))
+
+    def _adopt_reply(self, worker: WorkerProcess, reply: Reply) -> None:
+        adopted = []
+        for handle in reply.handles:  # all of them even after a failure, so that the worker lets go of each
+            try:
+                adopted.append(self._executor.adopt(worker, handle))
+            except OSError as error:
+                if not is_shortage(error):
+                    raise
+                reply.error = _explain(error)
+        reply.handles = [] if reply.error else adopted
 
     def _charge(self, request_id: str, output: DiffusionOutput) -> None:
         tracker = self._trackers.get(request_id)

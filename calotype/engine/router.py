@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from calotype.engine.output_processor import OutputProcessor, RequestTracker
 from calotype.engine.replica import Health, Replica
+from calotype.engine.weight_gate import WeightGate
 from calotype.errors import GenerationError, InvalidRequestError
 from calotype.ipc.messages import Mode
 from calotype.logs import get_logger
@@ -24,6 +25,7 @@ class RequestRouter:
         self._replicas = replicas
         self._outputs = outputs
         self._trackers = outputs.trackers
+        self.gate = WeightGate(replicas, outputs.trackers)
 
         # What has happened to unfinished requests, which decides whether and how they run again.
         self._aborted: set[RequestTracker] = set()
@@ -50,6 +52,14 @@ class RequestRouter:
             tracker.on_placed(None)
             self._held_back[tracker] = None
             return
+        if not self.gate.admits(tracker):
+            tracker.on_placed(None)
+            self.gate.waiting[tracker] = None
+            return
+        if tracker.has_sent_chunks and tracker.weights_version != self.gate.version:
+            self._fail(tracker, GenerationError("the request had to start again, and the weights have changed since"))
+            return
+        tracker.weights_version = self.gate.version
         if tracker.pinned is not None:
             replica = self._replicas[tracker.pinned]
         replica = replica or self._choose_replica(request)
@@ -114,9 +124,13 @@ class RequestRouter:
                 if scheduler.give_away(tracker.request_id):
                     self.place(tracker)
 
+    def open_gate(self) -> None:
+        for tracker in self.gate.open():
+            self.place(tracker)
+
     def abort(self, trackers: Iterable[RequestTracker]) -> None:
         for tracker in trackers:
-            if tracker in self._held_back:
+            if tracker in self._held_back or tracker in self.gate.waiting:
                 self._end(tracker, DiffusionOutput(aborted=True))
             elif not tracker.done and tracker.replica is not None:
                 self._aborted.add(tracker)
@@ -183,6 +197,7 @@ class RequestRouter:
         self._needs_room.discard(tracker)
         self._suspects.pop(tracker, None)
         self._held_back.pop(tracker, None)
+        self.gate.waiting.pop(tracker, None)
         self._outputs.finish(tracker, output)
 
     def fail_all(self, error: Exception) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from calotype.engine.replica import Health, Replica
 from calotype.ipc.messages import Reply, Rpc
+from calotype.ipc.values import unpack
 
 RpcFuture = Future[list[Any]]
 """Gives one value per rank. If it is cancelled before the call starts, the call never runs."""
@@ -86,7 +87,7 @@ class RpcQueue:
         errors = []
         values: list[Any] = [None] * self._world_size
         for rank, reply in sorted(rpc.replies.items()):
-            values[rank] = reply.handle or reply.value
+            values[rank] = unpack(reply.value, reply.handles)
             if reply.error:
                 errors.append(f"rank {rank}: {reply.error}")
         if errors:

@@ -11,13 +11,17 @@ from typing import Any
 
 from calotype.engine.budget import Amount
 from calotype.engine.engine import DiffusionEngine
-from calotype.errors import EngineDeadError, InvalidRequestError, QueueFullError, error_name, sendable
+from calotype.engine.session_updates import SessionUpdates
+from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, error_name, sendable
 from calotype.handle import TensorHandle
-from calotype.ipc import messages, process
+from calotype.ipc import messages, process, values
 from calotype.ipc.messages import (
     Abort,
+    BeginUpdate,
+    Call,
     CancelRpc,
     CheckRoom,
+    CommitUpdate,
     Control,
     Failure,
     Message,
@@ -26,6 +30,7 @@ from calotype.ipc.messages import (
     Reply,
     Rpc,
     Submit,
+    WithdrawUpdate,
 )
 from calotype.ipc.threads import ThreadsBySize, on_own_thread
 from calotype.logs import get_logger
@@ -61,6 +66,7 @@ class ClientSession:
         self._requests: dict[str, asyncio.Task[None]] = {}
         self._in_intake: dict[str, int] = {}  # the requests that the engine does not know yet, with their call ids
         self._calls: dict[int, asyncio.Task[None]] = {}
+        self._updates = SessionUpdates()
         self._held: dict[str, TensorHandle] = {}  # results that the client has not released yet
         self._released = asyncio.Event()
         self._unsent: deque[bytes] = deque()
@@ -77,7 +83,7 @@ class ClientSession:
 
     def handle(self, engine: DiffusionEngine, message: Message, *, draining: bool) -> None:
         match message:
-            case Submit(call_id) | CheckRoom(call_id) if draining:
+            case Submit(call_id) | CheckRoom(call_id) | BeginUpdate(call_id) if draining:
                 self._refuse(call_id, EngineDeadError("the engine is shutting down"))
             case Submit():
                 self._submit(engine, message)
@@ -91,11 +97,14 @@ class ClientSession:
                 for key in keys:
                     self._held.pop(key, None)
                 self._released.set()
-            case Rpc(call_id) | Control(call_id) | CheckRoom(call_id) if call_id not in self._calls:
-                self._calls[call_id] = task = self._loop.create_task(self._answer(engine, message))
-                task.add_done_callback(lambda _: self._calls.pop(call_id))
+            case Rpc() | Control() | CheckRoom() | BeginUpdate() | CommitUpdate() if message.call_id not in self._calls:
+                self._calls[message.call_id] = task = self._loop.create_task(self._answer(engine, message))
+                task.add_done_callback(lambda _: self._calls.pop(message.call_id))
             case CancelRpc(call_id) if call_id in self._calls:
                 self._calls[call_id].cancel()
+                self._refuse(call_id, CalotypeError("the call was withdrawn"))  # its client may then free what it lent
+            case WithdrawUpdate(update_id):
+                self._loop.call_soon(self._updates.withdraw, update_id)  # after the tasks of earlier messages begin
 
     # Requests.
 
@@ -168,27 +177,32 @@ class ClientSession:
 
     # Calls.
 
-    async def _answer(self, engine: DiffusionEngine, call: Rpc | Control | CheckRoom) -> None:
+    async def _answer(self, engine: DiffusionEngine, call: Call) -> None:
         try:
             value = await self._call(engine, call)
         except Exception as error:
             self._refuse(call.call_id, error)
             return
-        if isinstance(value, TensorHandle):
-            engine.budget.add_result(self._client_id, value)
-            self._held[value.key] = value
-            self.send(Reply(call.call_id, handle=value))
-        else:
-            self.send(Reply(call.call_id, value))
+        plain, handles = values.pack(value)
+        for handle in handles:
+            engine.budget.add_result(self._client_id, handle)
+            self._held[handle.key] = handle
+        self.send(Reply(call.call_id, plain, handles))
 
-    async def _call(self, engine: DiffusionEngine, call: Rpc | Control | CheckRoom) -> Any:
+    async def _call(self, engine: DiffusionEngine, call: Call) -> Any:
         match call:
-            case Rpc(_, method, args, kwargs, timeout, rank):
+            case Rpc(_, method, args, kwargs, timeout, rank, handles):
+                held = engine.intake.hold(handles, self._client_id)
+                args, kwargs = values.unpack([args, kwargs], [held.get(handle, handle) for handle in handles])
                 return await engine.async_collective_rpc(method, timeout, tuple(args), kwargs, rank)
             case CheckRoom(_, num_bytes, descriptors):
                 # It waits its turn behind inputs of this size, so that a client decodes no faster than they shrink.
                 check = functools.partial(self._check_room, engine, Amount(num_bytes, descriptors))
                 return await self._intake_threads.run(num_bytes, check)
+            case BeginUpdate(_, update_id, update):
+                return await self._updates.begin(engine, update_id, update)
+            case CommitUpdate(_, update_id):
+                return await self._updates.commit(update_id)
             case Control():
                 async with self._control_threads:
                     return await on_own_thread(self._action(engine, call))
@@ -248,6 +262,7 @@ class ClientSession:
         os.close(self._exit_watch)
         for task in (*self._requests.values(), *self._calls.values()):
             task.cancel()
+        self._updates.withdraw_all()
         self._held.clear()
         self._unsent.clear()
         self._on_close()

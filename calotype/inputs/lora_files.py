@@ -1,22 +1,24 @@
 """Turns the `lora` argument into files with fingerprints."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from calotype.config import DiffusionConfig, unknown_name
 from calotype.errors import InvalidRequestError, is_shortage
+from calotype.handle import TensorHandle
 from calotype.inputs import arguments as checks
 from calotype.inputs.hashing import digest
 from calotype.inputs.hub import HUB_ID, Repository, split_name
 from calotype.inputs.weight_files import SUFFIX, check_header, only_file
-from calotype.request import LoRAFile
+from calotype.request import IN_MEMORY, LoRAFile
 
 _LONGEST_NAME = 4096
 PEFT_NAME = f"adapter_model{SUFFIX}"
 _USUAL_NAMES = (f"pytorch_lora_weights{SUFFIX}", PEFT_NAME)
 PEFT_CONFIG = "adapter_config.json"
-_FORMS = "a path or hub id, a (path, scale) pair, a dict of path, scale and target, or a list of those"
+_FORMS = "a path, hub id or dict of tensors, a (path, scale) pair, a dict of path, scale and target, or a list of those"
 
 
 class LoRAEntry(NamedTuple):
@@ -55,9 +57,18 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2 and not isinstance(value[1], str | list | tuple | dict)
 
 
-def resolve_loras(value: Any, max_loras: int, argument: str = "lora") -> tuple[LoRAFile, ...]:
+def resolve_loras(
+    value: Any, max_loras: int, argument: str = "lora", inputs: Mapping[str, Any] | None = None
+) -> tuple[LoRAFile, ...]:
+    """`inputs` are those of a request, which hold the LoRAs that were given as tensors."""
     loras = []
     for name, scale, target in parse_entries(value, max_loras, argument):
+        if name.startswith(IN_MEMORY):
+            memory = (inputs or {}).get(name)
+            if not isinstance(memory, TensorHandle) or memory.memfd is None:
+                raise InvalidRequestError(f"{name} stands for a LoRA that was given as tensors; pass them again")
+            loras.append(LoRAFile(name, name, scale, target, memory))
+            continue
         try:
             path = download(name) if is_on_hub(name) else _find(name)
             loras.append(LoRAFile(str(path), fingerprint(path), scale, target))
@@ -92,6 +103,12 @@ def fingerprint(path: Path) -> str:
     """Changes whenever the file or its config does, and costs no reading."""
     statuses = [file.stat() for file in (path, peft_config(path)) if file is not None]
     return digest(str(path), [(own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for own in statuses]).hex()
+
+
+def is_unchanged(file: LoRAFile) -> bool:
+    if file.memory is not None and file.memory.memfd is not None:  # it is sealed, but its descriptor may be reused
+        return file.location.stat().st_ino == file.memory.memfd.inode
+    return fingerprint(file.location) == file.fingerprint
 
 
 def _find(name: str) -> Path:

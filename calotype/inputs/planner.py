@@ -18,7 +18,7 @@ from calotype.inputs.hashing import digest
 from calotype.inputs.lora_files import resolve_loras
 from calotype.kv import DiffusionKVRequest
 from calotype.outputs import MediaKind
-from calotype.request import Chunk, DiffusionRequest, DiffusionSamplingParams, Plan
+from calotype.request import IN_MEMORY, Chunk, DiffusionRequest, DiffusionSamplingParams, Plan
 from calotype.segments import Branch
 
 MAX_SEED = 2**64 - 1
@@ -202,7 +202,7 @@ class Planner(Capabilities, ABC):
         layout = self.lay_out(call)
         call.check_size(call.values)
         planned = dataclasses.replace(
-            request,
+            call.request,
             sampling_params=_sampling_params(call, layout),
             priority=checks.integer(-(2**31), 2**31)("priority", request.priority),
             loras=call.loras,
@@ -217,7 +217,8 @@ class Planner(Capabilities, ABC):
     def _check(self, request: DiffusionRequest, read: ReadArray) -> Call:
         """Check each argument by itself, and fill in the defaults."""
         given = {name: value for name, value in request.sampling_params.arguments().items() if value is not None}
-        for name in request.inputs.keys() - self.input_names:
+        inputs = {name: value for name, value in request.inputs.items() if not name.startswith(IN_MEMORY)}
+        for name in inputs.keys() - self.input_names:
             if name in self.all_parameters():
                 raise InvalidRequestError(f"{name} cannot be a picture or tensor")
             raise unknown_name("argument", name, self.argument_names())
@@ -229,10 +230,11 @@ class Planner(Capabilities, ABC):
         if values["seed"] is None:
             values["seed"] = secrets.randbits(32)
         checks.integer(-(2**63), MAX_SEED - values["num_outputs_per_prompt"] + 1)("seed", values["seed"])
-        if values.get("output_device") == "cuda" and values["output_type"] not in ("pt", "latent"):
+        returns_tensors = values["output_type"] in ("pt", "latent") or values.get("return_trajectory")
+        if values.get("output_device") == "cuda" and not returns_tensors:
             raise InvalidRequestError("output_device='cuda' needs output_type 'pt' or 'latent'")
-        loras = resolve_loras(values.pop("lora", None), self.config.max_loras)
-        return Call(request, values, frozenset(given), loras, self.config, read)
+        loras = resolve_loras(values.pop("lora", None), self.config.max_loras, inputs=request.inputs)
+        return Call(dataclasses.replace(request, inputs=inputs), values, frozenset(given), loras, self.config, read)
 
     def _settle(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The pipeline's defaults, then the checkpoint's, then the caller's arguments."""

@@ -1,8 +1,10 @@
 """The planner of a family that declares typed arguments and describes each request as segments."""
 
 import dataclasses
+import math
 import typing
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -12,10 +14,11 @@ from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError
 from calotype.inputs import arguments as checks
 from calotype.inputs.arguments import Check, Parameter
-from calotype.inputs.call import Call
+from calotype.inputs.call import Call, ReadArray
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.layout import lay_out_branches
 from calotype.inputs.planner import Layout, Planner, Reading
+from calotype.inputs.rollouts import TokenBytes, plan_rollout, rollout_parameters
 from calotype.request import DiffusionRequest
 from calotype.segments import Branch, Picture, Prompt, argument_prefix
 
@@ -52,6 +55,7 @@ class SegmentPlanner(Planner, Generic[A]):
         super().__init__(checkpoint, config)
         self.read_checkpoint()
         self._annotations = typing.get_type_hints(self.arguments, include_extras=True)
+        self._token_bytes = TokenBytes()
 
     @abstractmethod
     def read_checkpoint(self) -> None:
@@ -66,7 +70,17 @@ class SegmentPlanner(Planner, Generic[A]):
         return {name: Parameter(self._check_for(name, self._annotations[name]), defaults[name]) for name in defaults}
 
     def all_parameters(self) -> dict[str, Parameter]:
-        return self.solver_parameters() | super().all_parameters()
+        return self.solver_parameters() | rollout_parameters(self.config) | super().all_parameters()
+
+    def adopt_report(self, report: Mapping[str, Any]) -> None:
+        super().adopt_report(report)
+        text = math.prod(self._token_shape) * report["bytes_per_value"]
+        self._token_bytes = TokenBytes(report["bytes_per_latent_token"], text)
+
+    def plan(self, request: DiffusionRequest, read: ReadArray) -> DiffusionRequest:
+        planned = super().plan(request, read)
+        planned.plan = dataclasses.replace(planned.plan, rollout=plan_rollout(planned, self._token_bytes))
+        return planned
 
     def lay_out(self, call: Call) -> Layout:
         call.check_size(call.values)  # already here, because describing a huge request can be costly

@@ -48,9 +48,30 @@ def read_into(handle: TensorHandle, target: np.ndarray) -> None:
 
 def attach(handle: TensorHandle, *, writable: bool) -> mmap.mmap:
     """Map live memory. Drop the result rather than closing it: tensors over a closed map crash their reader."""
-    descriptor = _open(handle, os.O_RDWR if writable else os.O_RDONLY)
+    if writable:
+        return _map(handle, os.O_RDWR, access=mmap.ACCESS_WRITE)
+    return _map(handle, os.O_RDONLY, access=mmap.ACCESS_READ)
+
+
+def attach_for_filling(handle: TensorHandle) -> mmap.mmap:
+    """As `attach`, with all pages mapped at once, which is several times quicker than a fault for each."""
+    return _map(handle, os.O_RDWR, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
+def discard(handle: TensorHandle, spans: Iterable[slice]) -> None:
+    """Give back the pages of writable memory that lie wholly within these spans of its bytes."""
+    with attach(handle, writable=True) as memory:
+        for span in spans:
+            start = span.start + -span.start % mmap.PAGESIZE
+            stop = span.stop - span.stop % mmap.PAGESIZE
+            if start < stop:
+                memory.madvise(mmap.MADV_REMOVE, start, stop - start)
+
+
+def _map(handle: TensorHandle, mode: int, **options: int) -> mmap.mmap:
+    descriptor = _open(handle, mode)
     try:
-        return mmap.mmap(descriptor, handle.nbytes, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+        return mmap.mmap(descriptor, handle.nbytes, **options)
     finally:
         os.close(descriptor)
 
@@ -68,7 +89,7 @@ def _own(descriptor: int, key: str, kind: HandleKind, dtype: str, shape: tuple[i
 
 def _open(handle: TensorHandle, flags: int = os.O_RDONLY) -> int:
     assert handle.memfd is not None
-    path = f"/proc/{handle.memfd.pid}/fd/{handle.memfd.fd}"
+    path = handle.memfd.path
     try:
         if not os.readlink(path).lstrip("/").startswith(f"memfd:{_NAME}"):
             raise FileNotFoundError("it is not a tensor")

@@ -1,5 +1,6 @@
 """Every message, grouped by receiver, and the envelope that carries it: msgpack `[version, {type, ...}]`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -7,9 +8,11 @@ import msgspec
 
 from calotype.config import DiffusionConfig
 from calotype.handle import TensorHandle
+from calotype.ipc import values
 from calotype.outputs import BatchRunnerOutput, DiffusionOutput, RequestOutput, RunnerOutput
 from calotype.request import Inputs
 from calotype.scheduler_output import DiffusionSchedulerOutput
+from calotype.weight_update import WeightUpdate
 
 PROTOCOL_VERSION = 2
 
@@ -38,7 +41,7 @@ class Phase(Message):
 
 
 class Rpc(Message):
-    """A collective call: run a method of every worker's runner."""
+    """A collective call: run a method of every worker's runner. `handles` has the tensors among its arguments."""
 
     call_id: int
     method: str
@@ -46,14 +49,15 @@ class Rpc(Message):
     kwargs: dict[str, Any] = {}
     timeout: float | None = None
     unique_reply_rank: int | None = None
+    handles: list[TensorHandle] = []
 
 
 class Reply(Message):
-    """The one answer to a message with a `call_id`."""
+    """The one answer to a message with a `call_id`. `handles` has the tensors in its value."""
 
     call_id: int
     value: Any = None
-    handle: TensorHandle | None = None
+    handles: list[TensorHandle] = []
     error: str | None = None
     error_type: str | None = None
 
@@ -98,6 +102,25 @@ class CheckRoom(Message):
     call_id: int
     num_bytes: int
     descriptors: int
+
+
+class BeginUpdate(Message):
+    """Have new weights checked, and wait for their turn. The reply says where to write those in host memory."""
+
+    call_id: int
+    update_id: str
+    update: WeightUpdate
+
+
+class CommitUpdate(Message):
+    """Its tensors are written. The reply has the new version."""
+
+    call_id: int
+    update_id: str
+
+
+class WithdrawUpdate(Message):
+    update_id: str
 
 
 class CancelRpc(Message):
@@ -151,6 +174,7 @@ class Mode:
 
     asleep: bool = False
     profile_prefix: str | None = None
+    weight_updates: tuple[WeightUpdate, ...] = ()  # oldest first
 
 
 class Start(Message):
@@ -239,7 +263,8 @@ class Broken(Message):
     out_of_memory: bool = False
 
 
-FromClient = Hello | Submit | Abort | Rpc | Control | CheckRoom | CancelRpc | Release | Shutdown
+Call = Rpc | Control | CheckRoom | BeginUpdate | CommitUpdate
+FromClient = Hello | Submit | Abort | Call | CancelRpc | WithdrawUpdate | Release | Shutdown
 ToClient = Hello | Phase | Welcome | Reply | Output | Failure
 ToWorker = Start | AllocatePool | Step | Rpc | Release | Shutdown
 FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | StepProgress | DecodeDone | Reply | Broken
@@ -259,6 +284,22 @@ def outputs_in(message: Message) -> dict[str, DiffusionOutput]:
         case StepProgress(request_id, output):
             return {request_id: output}
     return {}
+
+
+def rpc_of(method: str, args: Iterable[Any], kwargs: dict[str, Any] | None, **options: Any) -> Rpc:
+    """A checked call, which owns the copies of its tensors."""
+    (plain_args, plain_kwargs), handles = values.pack([list(args), kwargs or {}])
+    rpc = round_trip(Rpc(0, method, plain_args, plain_kwargs, **options))
+    rpc.handles = handles
+    return rpc
+
+
+def reply_of(call_id: int, value: Any) -> Reply:
+    """Likewise, a checked reply."""
+    plain, handles = values.pack(value)
+    reply = round_trip(Reply(call_id, plain))
+    reply.handles = handles
+    return reply
 
 
 def encode(message: Message) -> bytes:

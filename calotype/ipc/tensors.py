@@ -2,20 +2,52 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
-from calotype.handle import TensorHandle
+from calotype.handle import ITEM_BYTES, TensorHandle
 from calotype.ipc import memfd
 
 if TYPE_CHECKING:
     import torch
 
 _STRIP_PIXELS = 2**16
+
+
+def is_tensor(value: Any) -> bool:
+    """Without importing torch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == sys.modules["torch"].strided
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def named_tensors(pairs: Iterable[tuple[Any, Any]]) -> dict[str, torch.Tensor]:
+    """A caller's tensors or arrays as torch tensors, not copied. Raises `ValueError` for one that cannot be sent."""
+    import torch
+
+    tensors = {}
+    for name, value in pairs:
+        if not isinstance(name, str) or name in tensors:
+            raise ValueError(f"each name must be a string and stand once, unlike {name!r}")
+        if isinstance(value, np.ndarray) and value.dtype.name in ITEM_BYTES:
+            value = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta or not is_dense(value):
+            raise ValueError(f"{name} must be a whole, dense tensor that has values, not this {type(value).__name__}")
+        if dtype_name(value) not in ITEM_BYTES:
+            raise ValueError(f"{name} is of type {dtype_name(value)}; use one of {', '.join(ITEM_BYTES)}")
+        tensors[name] = value.detach()
+    return tensors
 
 
 def export(value: np.ndarray | Image.Image | torch.Tensor) -> TensorHandle:
@@ -39,7 +71,7 @@ def export(value: np.ndarray | Image.Image | torch.Tensor) -> TensorHandle:
     if tensor.is_cuda and tensor.numel() and cuda.works(tensor.device):
         return cuda.export(tensor.clone(memory_format=torch.contiguous_format))
     content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return memfd.create("torch", str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), [content.data])
+    return memfd.create("torch", dtype_name(tensor), tuple(tensor.shape), [content.data])
 
 
 def read(handle: TensorHandle) -> Any:

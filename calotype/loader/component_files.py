@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from calotype.loader.stored import StoredTensors, Where
 from calotype.loader.vae_names import VAE_CLASSES, vae_name
 
 Warn = Callable[[str], None]
+Stored = StoredTensors | GGUFTensors
 
 # How a file that holds several components, or was cut from one, marks each. ComfyUI names encoders by their kind.
 _DENOISER_PREFIX = r"(model\.)?diffusion_model\.|transformer\.|unet\."
@@ -33,13 +35,17 @@ class _Source(NamedTuple):
 
 
 class ComponentFiles:
-    """`shapes` lists the tensors. `where` is what an error should name: the single file, or else the folder."""
+    """`shapes` lists the tensors. `where` is what an error should name: the single file, or else the folder.
 
-    def __init__(self, checkpoint: Checkpoint, component: str) -> None:
+    Both it and the `stored` tensors are the checkpoint's, unless others are given.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, component: str, stored: Stored | None = None, where: Path | None = None
+    ) -> None:
         self.component = component
-        self.where = checkpoint.single_file(component) or checkpoint.locate(component)
-        paths = checkpoint.weight_files(component)
-        self.stored = GGUFTensors(paths[0]) if is_gguf(paths[0]) else StoredTensors(paths)
+        self.where = where or checkpoint.single_file(component) or checkpoint.locate(component)
+        self.stored = stored or open_stored(checkpoint.weight_files(component))
         self._is_replaced = component in checkpoint.components
         class_name = checkpoint.index[component][1]
         self.table = table_of(class_name)
@@ -114,6 +120,10 @@ class ComponentFiles:
 
     def lacks(self, name: str) -> Exception:
         return self.misfit(f"lacks the tensor {name}", "download the checkpoint again")
+
+
+def open_stored(paths: Sequence[Path]) -> Stored:
+    return GGUFTensors(paths[0]) if is_gguf(paths[0]) else StoredTensors(paths)
 
 
 def _prefix(component: str, class_name: str) -> str:

@@ -90,6 +90,10 @@ class StockLoader:
         else:
             self._assemble(model, weights, names, files)
 
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the whole model, by its config alone."""
+        return {name: tuple(tensor.shape) for name, tensor in self._empty_model().state_dict().items()}
+
     def _is_usual_folder(self) -> bool:
         return self.checkpoint.single_file(self.component) is None and self.checkpoint.entry(self.component) is not None
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,8 +64,10 @@ class StoredTensors:
                 for name in file.keys():  # noqa: SIM118
                     piece = file.get_slice(name)
                     self._all[name] = Header(path, tuple(piece.get_shape()), piece.get_dtype())
-        self._refuse_other_formats()
+        self._sort_headers()
 
+    def _sort_headers(self) -> None:
+        self._refuse_other_formats()
         self.headers = {name: header for name, header in self._all.items() if name.rpartition(".")[2] != _MARKER}
         self.input_scales: list[str] = []
         self._encodings: dict[str, _Encoding] = {}
@@ -180,6 +182,24 @@ class StoredTensors:
 
     def _unreadable(self, name: str, kind: str) -> InvalidRequestError:
         return InvalidRequestError(f"{name} in {self._all[name].path} is quantised with {kind}; {ADVICE}")
+
+
+class TensorsInMemory(StoredTensors):
+    """Tensors that no file holds. `where` is what errors call them."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], where: Path) -> None:
+        self._tensors = tensors
+        self._all = {name: Header(where, tuple(tensor.shape), _kind_of(tensor)) for name, tensor in tensors.items()}
+        self.metadata = {}
+        self._sort_headers()
+
+    def _read_stored(self, name: str, where: Where) -> Tensor:
+        return self._tensors[name][where]
+
+
+def _kind_of(tensor: Tensor) -> str:
+    """As a header would name its dtype, except that no integers pass for codes."""
+    return f"F{8 * tensor.itemsize}" if tensor.is_floating_point() else "INT"
 
 
 def whole_groups(where: Where, shape: tuple[int, ...], group: int) -> tuple[Where, slice]:

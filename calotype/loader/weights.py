@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from calotype.errors import InvalidRequestError
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.layers.linear import Linear, LinearPart, Weight, lengths, weight_slices
+from calotype.layers.linear import Linear, LinearPart, Weight, WeightSlice, lengths, weight_slices
 from calotype.layers.packing import Format, Packed, joined, quantise
 from calotype.layers.quant import PackedLinear
 from calotype.layers.shards import Alone, ShardGroup, Width, length_of, shard_of
@@ -160,14 +160,20 @@ class Weights:
         if self.device.type == "meta":
             self._claim_all(model)
             return
-        for name, shape, where, held, offset in weight_slices(model):
-            copy_in_pieces(held, self.read(name, shape, where).reshape(held.shape))
-            if offset:
-                held.add_(offset)
+        for piece in weight_slices(model):
+            self.load_slice(piece)
         for layer in model.modules():
             if isinstance(layer, PackedLinear):
                 for part, rows, outputs in layer.bands():
-                    layer.write(outputs.start, self._pack(part, rows, layer.format_at(outputs.start)))
+                    self.load_band(layer, part, rows, outputs.start)
+
+    def load_slice(self, piece: WeightSlice) -> None:
+        copy_in_pieces(piece.held, self.read(piece.name, piece.shape, piece.where).reshape(piece.held.shape))
+        if piece.offset:
+            piece.held.add_(piece.offset)
+
+    def load_band(self, layer: PackedLinear, part: LinearPart, rows: slice, first_output: int) -> None:
+        layer.write(first_output, self._pack(part, rows, layer.format_at(first_output)))
 
     def read(self, name: str, shape: tuple[int, ...], where: Where = ()) -> Tensor:
         """A part of the tensor `name`, with all the precision that the file has."""
@@ -194,9 +200,13 @@ class Weights:
     def stored_format(self, name: str) -> Format | None:
         return self.files.format_of(name) if name in self.files.shapes else None
 
+    def has_packed(self, part: LinearPart, form: Format) -> bool:
+        """Whether the file's own codes can be taken as they are."""
+        return self.stored_format(f"{part.name}.weight") == form and self._quantiser.keeps(form, part)
+
     def _pack(self, part: LinearPart, rows: slice, form: Format) -> Packed:
         name = f"{part.name}.weight"
-        if self.stored_format(name) != form or not self._quantiser.keeps(form, part):
+        if not self.has_packed(part, form):
             return quantise(self.read_rows(part, rows), form)
         self._claim(name, part.shape)
         packed = joined([self.files.read_packed(name, where) for where in part.wheres(rows)], dim=1)

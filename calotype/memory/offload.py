@@ -1,4 +1,4 @@
-"""Carrying out a placement. Weights never change, so they only ever travel to the GPU, and are dropped there."""
+"""Carrying out a placement. Weights only ever travel to the GPU, and are dropped there: an update goes to the host."""
 
 import contextlib
 import functools
@@ -146,13 +146,19 @@ class Offloader:
         blocks = sum(stack.blocks[index].nbytes for stack in self._stacks for index in stack.travellers)
         return blocks + sum(table.tensor.nbytes for table in self._tables_on_host)
 
+    def drop_all(self) -> None:
+        """Whatever has a copy on the host leaves the GPU."""
+        for stack in self._stacks:
+            for traveller in stack.travellers.values():
+                traveller.drop()
+
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """For moving the family: whatever has a copy on the host leaves the GPU, and is hidden meanwhile."""
+        self.drop_all()
         matrices = list(self._tables_on_host)
         for stack in self._stacks:
-            for index, traveller in stack.travellers.items():
-                traveller.drop()
+            for index in stack.travellers:
                 matrices += stack.blocks[index].matrices
         tensors = [matrix.tensor for matrix in matrices]
         try:

@@ -17,6 +17,7 @@ _HIDDEN_STATES_HELD = 6  # the residual and its norm, the embedded input, Q, K a
 _RESULT_BYTES_WHILE_DECODING = 16  # of one pixel of one frame: four channels of float32
 _RESULT_BYTES_WHILE_CONVERTING = 64
 _MOST_BATCHED_TOKENS = 8192
+_TRAJECTORY_COPIES = 2  # beside the recorded steps, while they are arranged and stacked
 
 
 class Workload(NamedTuple):
@@ -28,6 +29,7 @@ class Workload(NamedTuple):
     frames: int
     tiled: bool = False
     steps: int = 0
+    trajectory_bytes: int = 0
 
     @property
     def size(self) -> tuple[int, int, bool]:
@@ -53,7 +55,9 @@ class WorkModel:
         tokens = [workload.tokens for workload in workloads]
         step = self.widening_bytes + self.token_bytes * max(*tokens, min(sum(tokens), _MOST_BATCHED_TOKENS))
         schedules = self.schedule_bytes * sum(workload.steps for workload in workloads)
-        return schedules + max(step, *map(self._decode_bytes, workloads))
+        trajectories = [workload.trajectory_bytes for workload in workloads]
+        rollouts = sum(trajectories) + _TRAJECTORY_COPIES * max(trajectories)
+        return schedules + rollouts + max(step, *map(self._decode_bytes, workloads))
 
     def _decode_bytes(self, workload: Workload) -> int:
         if not workload.frames or not self.pixel_bytes:

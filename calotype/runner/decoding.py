@@ -1,7 +1,7 @@
 """From latents to a request's output."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from PIL import Image
@@ -16,6 +16,7 @@ from calotype.runner import device as devices
 from calotype.runner.cancelling import decode_until
 from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.timing import read_timers
+from calotype.runner.trajectory import trajectory_of
 
 _LARGE_PIXELS = 512 * 512
 
@@ -28,9 +29,12 @@ def decode(
     started = time.perf_counter()
     with decode_until(is_cancelled):
         decoded = runner.decode(state)
+    trajectory = None
+    if state.plan.returns_trajectory and state.chunk_index == state.total_chunks - 1:
+        trajectory = trajectory_of(runner.native, state)
     merge_stage_durations(state, {"decode": time.perf_counter() - started})
     state.peak_memory_mb = max(state.peak_memory_mb, devices.take_peak_mb(runner.device))
-    return to_output(state, decoded)
+    return to_output(state, decoded, trajectory)
 
 
 def preview(
@@ -46,7 +50,9 @@ def to_preview(pixels: Tensor) -> DiffusionOutput:
     return DiffusionOutput(preview=tensors.export(Image.fromarray(picture)))
 
 
-def to_output(state: DiffusionRequestState, decoded: Decoded) -> DiffusionOutput:
+def to_output(
+    state: DiffusionRequestState, decoded: Decoded, trajectory: Mapping[str, Tensor] | None = None
+) -> DiffusionOutput:
     def export(data: np.ndarray | Tensor) -> TensorHandle:
         if isinstance(data, Tensor) and state.sampling.output_device != "cuda":
             data = data.cpu()
@@ -60,6 +66,7 @@ def to_output(state: DiffusionRequestState, decoded: Decoded) -> DiffusionOutput
         sound=None if decoded.sound is None else export(decoded.sound),
         sound_rate=decoded.sound_rate,
         extras={name: value if isinstance(value, list) else export(value) for name, value in decoded.extras.items()},
+        trajectory={name: export(value) for name, value in (trajectory or {}).items()},
     )
     output = DiffusionOutput(media=media, peak_memory_mb=state.peak_memory_mb, warnings=list(state.warnings))
     attach_stage_durations(state, output)

@@ -135,7 +135,9 @@ def workload_of(request: DiffusionRequest, config: DiffusionConfig) -> Workload:
     frames = 0 if sampling.output_type == "latent" else (sampling.num_frames or 1) * len(sampling.seeds)
     area = (sampling.height or USUAL_SIDE) * (sampling.width or USUAL_SIDE)
     pages = pages_needed(request, config.page_size)
-    return Workload(math.ceil(tokens / ranks), pages, area, frames, bool(sampling.vae_tiling), sampling.num_steps)
+    tiled = bool(sampling.vae_tiling)
+    trajectory_bytes = request.plan.trajectory_bytes
+    return Workload(math.ceil(tokens / ranks), pages, area, frames, tiled, sampling.num_steps, trajectory_bytes)
 
 
 def movable_in(family: NativeFamily) -> Movable:

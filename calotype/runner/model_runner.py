@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -37,12 +38,14 @@ from calotype.runner.residency import Residency, plan_residency
 from calotype.runner.rows import Predictions, Row, split_predictions
 from calotype.runner.skipping import BlockSkipper
 from calotype.runner.step_graphs import StepGraphs
+from calotype.runner.updating import WeightUpdater
+from calotype.weight_update import WeightUpdate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def collective(method: F) -> F:
-    """Let `collective_rpc` call this method of a runner. Its arguments and result must be plain values."""
+    """Let `collective_rpc` call this method of a runner. Its arguments and result are plain values and tensors."""
     method.is_collective = True  # type: ignore[attr-defined]
     return method
 
@@ -57,6 +60,7 @@ class DiffusionModelRunner:
     """A subclass that wraps `generate` sets this if another call may enter it while one is within `on_step`."""
 
     family: Family
+    weight_updater: WeightUpdater
     kv_pool: KVPool | None = None
     """Only a native family has this and the rest."""
     batch_builder: ForwardBatchBuilder
@@ -86,6 +90,10 @@ class DiffusionModelRunner:
         if self.kv_pool is None:
             raise AttributeError("only a native family has a kv_backend")
         return self.kv_pool.backend
+
+    @property
+    def weights_device(self) -> torch.device:
+        return torch.device("cpu") if self.asleep else self.device
 
     # Start-up.
 
@@ -144,6 +152,7 @@ class DiffusionModelRunner:
         if self.od_config.quantization and not any(isinstance(layer, PackedLinear) for layer in self.family.modules()):
             raise InvalidRequestError("this model has no layer that can be quantised; leave quantization unset")
         self.residency.adopt(self.family, loader)
+        self.weight_updater = WeightUpdater(loader, self.family, self.residency)
         make_decoders_cancellable(self.family)
 
     def _set_up_steps(self, attention: AttentionBackend) -> KVPool:
@@ -262,6 +271,19 @@ class DiffusionModelRunner:
         return None
 
     @collective
+    def _check_weights(self, update: dict[str, Any]) -> tuple[str | None, dict[str, str]]:
+        """Why the update is refused, or else the names of its tensors."""
+        try:
+            return None, self.weight_updater.check(msgspec.convert(update, WeightUpdate), self.weights_device)
+        except InvalidRequestError as error:
+            return describe(error), {}
+
+    @collective
+    def _update_weights(self, update: dict[str, Any]) -> None:
+        with self.decoding:  # an aborted request's preview may still be running
+            self.weight_updater.apply(msgspec.convert(update, WeightUpdate), self.weights_device)
+
+    @collective
     def _latents(self, request_id: str) -> TensorHandle | None:
         state = self.states.get(request_id)
         if state is None or state.latents is None or not self.grid.is_leader:
@@ -272,9 +294,7 @@ class DiffusionModelRunner:
     @collective
     def _sleep(self) -> None:
         self.asleep = True
-        self.family.clear_caches()
-        self.family.lora_cache.clear()
-        self.family.graphs.clear()
+        self.family.release_derived()
         if self.kv_pool is not None:
             self.kv_pool.release()
             self.batch_builder.forget()

@@ -75,6 +75,9 @@ class Residency:
         """For moving the family, which must leave offloaded weights where they are."""
         return contextlib.nullcontext()
 
+    def send_offloaded_home(self) -> None:
+        """For changing the weights: each that has a copy on the host is left with that one alone."""
+
     def figures(self) -> dict[str, Any]:
         return {"offload": "none"}
 
@@ -151,6 +154,9 @@ class _PipelineResidency(_PlannedResidency):
 
     def set_aside(self) -> AbstractContextManager[None]:
         return self._offloader.set_aside()
+
+    def send_offloaded_home(self) -> None:
+        self._offloader.drop_all()
 
 
 class _NativeResidency(_PlannedResidency):
@@ -239,6 +245,9 @@ class _NativeResidency(_PlannedResidency):
 
     def set_aside(self) -> AbstractContextManager[None]:
         return self._offloader.set_aside()
+
+    def send_offloaded_home(self) -> None:
+        self._offloader.drop_all()
 
     def _plan_for(self, workloads: Collection[Workload]) -> MemoryPlan:
         forecast = self._forecast

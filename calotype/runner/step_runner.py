@@ -21,6 +21,7 @@ from calotype.runner.model_runner import DiffusionModelRunner
 from calotype.runner.requests import RequestTable, StepReport
 from calotype.runner.rows import lengths_now
 from calotype.runner.stages import StageGuard
+from calotype.runner.trajectory import step_and_record
 from calotype.runner.transfer import KVConnector
 from calotype.scheduler_output import DiffusionSchedulerOutput
 from calotype.segments import Prompt
@@ -185,7 +186,10 @@ class StepRunner:
         def update_latents(state: State) -> None:
             own = branches.pop(state)
             predictions[state] = self._family.guide(state, own) if len(own) > 1 else own[0]
-            self._family.step_scheduler(state, predictions[state])
+            if state.plan.returns_trajectory and self._grid.is_leader:
+                step_and_record(self._family, state, predictions[state])
+            else:
+                self._family.step_scheduler(state, predictions[state])
 
         stepped = self._stages.each(list(branches), "denoise", update_latents, report)
         peak = devices.take_peak_mb(self._runner.device)

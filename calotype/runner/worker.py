@@ -15,7 +15,7 @@ from calotype.errors import CalotypeError, InvalidRequestError, describe, error_
 from calotype.handle import TensorHandle
 from calotype.inputs.attachments import one_by_one
 from calotype.inputs.checkpoint import Checkpoint
-from calotype.ipc import memfd, messages
+from calotype.ipc import memfd, messages, tensors, values
 from calotype.ipc.messages import (
     AllocatePool,
     Broken,
@@ -43,6 +43,7 @@ from calotype.runner.parallel import CollectiveError
 from calotype.runner.pipeline_runner import PipelineRunner
 from calotype.runner.stages import ForwardFailedAloneError
 from calotype.runner.step_runner import StepRunner
+from calotype.runner.updating import HalfUpdatedError
 
 logger = get_logger(__name__)
 
@@ -91,6 +92,10 @@ class Worker:
             runner.asleep = start.mode.asleep
             checkpoint = Checkpoint(start.model_path, one_by_one(start.config.components or {}), start.config.variant)
             loaded = runner.load_model(checkpoint, lambda name: self.send(Phase(name)))
+            if start.mode.weight_updates:
+                self.send(Phase("applying the updated weights"))
+            for update in start.mode.weight_updates:
+                runner.weight_updater.apply(update, runner.weights_device)
             if start.mode.asleep:
                 runner._sleep()
             if start.mode.profile_prefix is not None:
@@ -121,11 +126,11 @@ class Worker:
             if not getattr(method, "is_collective", False):
                 raise AttributeError(f"{type(runner).__name__} has no method {call.method!r} marked @collective")
             with torch.inference_mode(False), torch.no_grad():
-                value = getattr(runner, call.method)(*call.args, **call.kwargs)
-            if isinstance(value, TensorHandle):
-                self.send(Reply(call.call_id, handle=value))
-            else:
-                self.send(messages.round_trip(Reply(call.call_id, value)))
+                args, kwargs = values.unpack([call.args, call.kwargs], list(map(tensors.read, call.handles)))
+                value = getattr(runner, call.method)(*args, **kwargs)
+            self.send(messages.reply_of(call.call_id, value))
+        except HalfUpdatedError:
+            raise
         except Exception as error:
             text = sendable(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
             self.send(Reply(call.call_id, error=text))
@@ -143,8 +148,8 @@ def _allocate_pool(runner: DiffusionModelRunner, num_pages: int) -> dict[str, An
 
 
 def _handles(message: Message) -> list[TensorHandle]:
-    if isinstance(message, Reply) and message.handle is not None:
-        return [message.handle]
+    if isinstance(message, Reply):
+        return message.handles
     return [handle for output in messages.outputs_in(message).values() for handle in handles_of(output)]
 
 

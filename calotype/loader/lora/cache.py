@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from calotype.config import is_encoder
 from calotype.errors import InvalidRequestError, describe
-from calotype.inputs.lora_files import fingerprint
+from calotype.inputs.lora_files import is_unchanged
 from calotype.layers.lora import Changes, Mix, updates_of
 from calotype.loader.components import Loader
 from calotype.loader.layouts import table_of
@@ -104,7 +103,7 @@ class LoRACache:
         try:
             lora = read_lora(file, self._models, self._converter(), is_leader=self._loader.is_leader)
             # Pages are keyed by the fingerprint, so other weights must never run under it.
-            if fingerprint(Path(file.path)) != file.fingerprint:
+            if not is_unchanged(file):
                 raise ValueError("the file changed after the request was accepted")
         except MemoryError:
             raise

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from calotype.layers.changes import Change
 from calotype.layers.places import Place
@@ -37,7 +36,7 @@ class LoRA:
 
 def read_lora(file: LoRAFile, models: Mapping[str, Adaptable], converter: Converter | None, *, is_leader: bool) -> LoRA:
     """Raises `ValueError` for a file that cannot be used. Only a leader has the encoders, and so the true warnings."""
-    path = Path(file.path)
+    path = file.location
     stored = StoredTensors([path], keep_open=True)
     lora = LoRA()
     layers = _list_layers(stored, models)

@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from calotype.errors import InvalidRequestError, describe
@@ -54,12 +54,15 @@ class PipelineLoRAs:
         models = [model for model in self._pipeline.components.values() if isinstance(model, torch.nn.Module)]
         if any(isinstance(module, PackedLinear) for model in models for module in model.modules()):
             raise ValueError("this pipeline's own loader cannot adapt quantised layers")
-        path = Path(file.path)
+        path = file.location
         with open_safetensors(path) as opened:
             layers, unknown = group_keys(opened.keys(), self._pipeline.components)
-        self._pipeline.load_lora_weights(
-            str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True
-        )
+        if file.memory is not None:
+            self._pipeline.load_lora_weights(safetensors.torch.load_file(path), adapter_name=name)
+        else:  # by its name, so that its metadata is read too
+            self._pipeline.load_lora_weights(
+                str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True
+            )
 
         adapted = set()
         tables = []
@@ -74,7 +77,9 @@ class PipelineLoRAs:
             is_adapted = all(own_names.find(section.name) for section in sections)
             unknown += [key for part, key in layer.keys.items() if not _is_applied(part, is_adapted)]
         if unknown:
-            self._warnings.append(f"the LoRA {path}: the pipeline's own loader may leave out {list_names(unknown)}")
+            self._warnings.append(
+                f"the LoRA {file.path}: the pipeline's own loader may leave out {list_names(unknown)}"
+            )
 
     def _unload(self) -> None:
         restores = "reset_to_overwritten_params"  # the layers that were widened

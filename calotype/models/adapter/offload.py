@@ -74,6 +74,17 @@ class GroupOffloader:
                 _pin(parts[name])
             apply_group_offloading(parts[name], device, use_stream=True, low_cpu_mem_usage=True, **grouping)
 
+    def drop_all(self) -> None:
+        """A group that was fetched ahead, or whose call was aborted, goes back to its copy on the host."""
+        from diffusers.hooks.group_offloading import GroupOffloadingHook
+
+        for name in self._names:
+            for module in self._parts[name].modules():
+                registry = getattr(module, "_diffusers_hook", None)
+                for hook in registry.hooks.values() if registry else ():
+                    if isinstance(hook, GroupOffloadingHook):
+                        hook.group.offload_()
+
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """For moving the family: these components are hidden meanwhile."""

@@ -12,20 +12,21 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
 
-from calotype.errors import GenerationError
+from calotype.errors import GenerationError, InvalidRequestError
 from calotype.layers.attention import AttentionLayer
 from calotype.layers.batch import ForwardBatch, Segment
 from calotype.layers.transformer import Transformer
 from calotype.loader.components import Loader
 from calotype.loader.lora.cache import LoRACache
 from calotype.loader.lora.converter import Converter
-from calotype.loader.solvers import begin_at, take_step
+from calotype.loader.solvers import begin_at, follows_flow, take_step
 from calotype.memory.graphs import GraphCache
 from calotype.models.base.autoencoder import private_copy
+from calotype.models.base.noisy_euler import NoisyEuler
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.base.uploads import to_device
 from calotype.outputs import MediaKind
-from calotype.request import LoRAFile
+from calotype.request import LoRAFile, Rollout
 from calotype.segments import Prompt
 
 
@@ -65,8 +66,15 @@ class Family(nn.Module):
     def clear_caches(self) -> None:
         """Forget whatever earlier requests left."""
 
+    def release_derived(self) -> None:
+        """Before the weights move or change: let go of all that was made of them, or points to them."""
+        self.clear_caches()
+        self.use_loras(())
+        self.lora_cache.clear()
+        self.graphs.clear()
+
     def lora_components(self) -> dict[str, nn.Module]:
-        """The models that LoRAs may adapt, by their names in the checkpoint."""
+        """The models that LoRAs may adapt and updates may change, by their names in the checkpoint."""
         return {}
 
     def lora_converter(self) -> Converter | None:
@@ -207,6 +215,10 @@ class NativeFamily(Family, ABC):
         """The caller's `latents` as [outputs, tokens, width]."""
         return latents.to(self.dtype)
 
+    def latents_between_steps(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
+        """Packed latents as the stock pipeline holds them from step to step, which is how a trajectory has them."""
+        return latents
+
     def preview(self, state: DiffusionRequestState, latents: Tensor, prediction: Tensor) -> Tensor:
         """The first output as the flow's straight line would end it, as [channels, height, width]."""
         sigma = float(state.scheduler.sigmas[state.step_index])  # `latents` have already taken the step
@@ -218,6 +230,8 @@ class NativeFamily(Family, ABC):
         state.latents = state.encoded["latents"]
         state.scheduler = self.solver_for(state)
         self.set_timesteps(state, state.scheduler)
+        if state.plan.rollout is not None:
+            state.scheduler = _rollout_solver(state, state.plan.rollout)
         state.timesteps = list(state.scheduler.timesteps)  # read several times a step, which a list makes cheap
         state.step_index = state.step_in_chunk = state.sampling.step_index
         begin_at(state.scheduler, state.step_index)
@@ -298,6 +312,16 @@ class NativeFamily(Family, ABC):
     def private_vae(self, *, tiling: bool = False) -> Any:
         """The VAE's weights with settings and frame caches of their own, so that calls cannot disturb each other."""
         return private_copy(self.vae, tiling)
+
+
+def _rollout_solver(state: DiffusionRequestState, rollout: Rollout) -> Any:
+    """Without noise it is the request's own, so that the picture is the ordinary one."""
+    if not follows_flow(state.scheduler):
+        raise InvalidRequestError("noise_level and return_trajectory are for flow models, and this is none")
+    if not rollout.noise_level:
+        return state.scheduler
+    start, stop = (state.sampling.step_index + step for step in rollout.noisy_steps)
+    return NoisyEuler(state.scheduler, rollout.noise_level, range(start, stop), state.warn)
 
 
 def remembered(cache: LRUCache[Hashable, Tensor], key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

@@ -73,6 +73,10 @@ class SegmentFamily(NativeFamily):
             self[name].leave_precomputing_to_leader()
         return config
 
+    def report(self) -> dict[str, Any]:
+        token = self.channels * math.prod(self.patch) * (self.latent_dtype or self.dtype).itemsize
+        return {"bytes_per_latent_token": token, "bytes_per_value": self.dtype.itemsize}
+
     # What a family supplies or refines.
 
     def encode_text(self, prompt: Prompt, pictures: list[Any]) -> Tensor:
@@ -147,10 +151,12 @@ class SegmentFamily(NativeFamily):
         repaint = state.first_branch.target.repaint
         pictures = InputPictures(inputs, self.autoencoder, repaint)
         encoded: dict[str, Tensor] = {}
+        returns_embeddings = state.plan.returns_trajectory and state.latents is None
         for number, branch in enumerate(state.plan.branches):
             missing = list(_not_in_pages(state, number))
             prefix = argument_prefix(number)
-            if branch.prompt is not None and any(isinstance(segment, Text) for segment in missing):
+            needs_text = returns_embeddings or any(isinstance(segment, Text) for segment in missing)
+            if branch.prompt is not None and needs_text:
                 encoded |= self._embed(f"{prefix}prompt_embeds", branch.prompt, branch.seen_pictures, inputs, pictures)
             if branch.pooled is not None:
                 name = f"{prefix}pooled_prompt_embeds"
@@ -159,6 +165,8 @@ class SegmentFamily(NativeFamily):
                 if isinstance(segment, Picture) and segment.name not in encoded:
                     encode = functools.partial(self.encode_picture, state, segment, pictures)
                     encoded[segment.name] = self.cached_picture(state, segment, segment.label, encode)
+        if returns_embeddings:
+            state.embeddings = {name: value[None] for name, value in encoded.items() if name.endswith("prompt_embeds")}
         if self.first_expert.refined_streams:
             encoded |= refine_streams(self, state, encoded)
         if state.latents is None:

@@ -46,6 +46,14 @@ class BlockEffects(NamedTuple):
     skips: int = 0
 
 
+class Transition(NamedTuple):
+    """One step of a trajectory: the latents on both sides of it, and each output's log-probability."""
+
+    before: Tensor
+    after: Tensor
+    log_prob: Tensor
+
+
 class TimedStage(NamedTuple):
     stage: str
     start: Event
@@ -112,6 +120,10 @@ class DiffusionRequestState:
     """For a transformer that computes its modulation for a whole schedule."""
     position_tables: dict[Any, MutableMapping[Tensor, Tensor]] = field(default_factory=dict)
     """By transformer and by a segment's positions, for as long as those last."""
+    transitions: list[Transition] = field(default_factory=list)
+    """On the leader, for a request that returns its trajectory. Chunk follows chunk."""
+    embeddings: dict[str, Tensor] = field(default_factory=dict)
+    """Likewise, its prompts by the names of their arguments, with a batch axis and before any refining."""
 
     @property
     def total_steps(self) -> int:

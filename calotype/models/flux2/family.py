@@ -72,6 +72,7 @@ class Flux2(Klein):
             seen = [pictures.resized(replace(own, size=None)) for own in state.first_branch.pictures]
             rewritten = [self._rewritten(state, seen, temperature, seed) for seed in state.sampling.seeds]
             drawn[_REWRITTEN] = torch.stack(rewritten)
+            state.embeddings["prompt_embeds"] = drawn[_REWRITTEN]
         return drawn
 
     def _rewritten(self, state: DiffusionRequestState, pictures: list[Any], temperature: float, seed: int) -> Tensor:

@@ -77,3 +77,5 @@ class Wan(SegmentFamily):
     def unpack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
         """Any whole number of frames."""
         return unpatchify(latents, (-1, *state.first_branch.target.shape[1:]), self.patch)
+
+    latents_between_steps = unpack_latents  # without what subclasses add to a result

@@ -80,3 +80,5 @@ class ZImage(SegmentFamily):
 
     def unpack_latents(self, state: DiffusionRequestState, latents: Tensor) -> Tensor:
         return unpatchify(latents, state.first_branch.target.shape, self.patch)
+
+    latents_between_steps = unpack_latents
