@@ -141,7 +141,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InvalidRequestEr
     words = set(re.findall(r"[^\W_]+", name))
     fuller = [other for other in names if words and words <= set(re.findall(r"[^\W_]+", other))]
     alike = [other for other in names if other.endswith("_" + name.rpartition("_")[2])]
-    near = sorted(fuller, key=len) or difflib.get_close_matches(name, names, n=1)
+    fuller.sort(key=lambda other: (other != "num_inference_steps", len(other)))  # which is what "steps" means
+    near = fuller or difflib.get_close_matches(name, names, n=1)
     if not near and len(alike) == 1:
         near = alike
     hint = f"did you mean {near[0]!r}?" if near else f"the known ones are {', '.join(names)}"

@@ -79,7 +79,7 @@ class WeightUpdates:
             except StopIteration:
                 pass
             except CalotypeError as error:
-                pending.fail(error)
+                pending.fail(error.with_traceback(None))  # whose frames would hold the update's memory
             self._queue.popleft()
             self._router.open_gate()
 

@@ -11,7 +11,7 @@ import torch
 import calotype
 from calotype.bench.stock import component_dtypes, load_pipeline
 from calotype.inputs.checkpoint import Checkpoint
-from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, media, picture, steering
+from tests.support import PATIENCE, assert_close, assert_idle, checkpoint, load_stock, media, picture, steering
 from tests.support.complaints import REFUSALS, WARNINGS
 from tests.support.families import (
     EXAMPLES,
@@ -22,10 +22,12 @@ from tests.support.families import (
     first_call,
     mix,
     references,
+    stock_for,
 )
 from tests.support.files import in_makers_layout, saved, weights_of
 from tests.support.loras import make_lora
 from tests.support.random_loras import assert_random_loras_match
+from tests.support.rollouts import NOISY, assert_trajectory_matches, nudge
 
 full = pytest.mark.full
 
@@ -148,6 +150,37 @@ class TestOnOneEngine:
     def test_other_forms_of_a_call(self, client, family):
         for call in FAMILIES[family].others:
             assert_same_result(client.generate(**call), family, call)
+
+    def test_a_rollouts_log_probabilities_are_those_of_diffusers(self, client, family):
+        call = first_call(family, **NOISY, noisy_steps=(0, 2))
+        if "true_cfg_scale" in FAMILIES[family].guided:  # the others are guided as they are
+            call |= FAMILIES[family].guided
+        result = client.generate(**call)
+        assert_trajectory_matches(result, stock_for(family, call), call)
+        assert result.warnings == []
+        embeds = {name: value for name, value in vars(result.trajectory).items() if "embeds" in name}
+        if "image" not in call or family.startswith(("flux", "wan")):  # the Qwens embed their pictures too
+            texts = dict.fromkeys(call.keys() & {"prompt", "negative_prompt"})
+            embeds = {name: value for name, value in embeds.items() if name in client.info.arguments}
+            if embeds:
+                assert_close(media(client.generate(**call | texts | embeds)), media(result))
+
+    def test_an_update_reaches_every_weight(self, client, family):
+        pipeline = load_stock(checkpoint(family))
+        names = [name for name in pipeline.components if name.startswith(("transformer", "text_encoder"))]
+        models = {name: model for name in names if (model := pipeline.components[name]) is not None}
+        call = first_call(family)
+        before = media(client.generate(**call))
+        try:
+            for name, model in models.items():
+                nudge(model, seed=1)
+                client.update_weights(model.state_dict(), name)
+            assert_close(media(client.generate(**call)), expected(family, call, pipeline))
+            assert np.abs(media(client.generate(**call)) - before).max() > 0.01
+        finally:
+            for name in models:
+                client.update_weights(checkpoint(family), name)
+        assert_close(media(client.generate(**call)), before)
 
     @full
     def test_every_parameter_of_the_stock_pipelines(self, client, family):

@@ -5,11 +5,13 @@ import os
 import threading
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import torch
 import zmq
 
+from calotype.loader.weights import Weights
 from calotype.runner import DiffusionModelRunner, collective
 from calotype.runner.kv_pool import KVPool
 from tests.support import eventually
@@ -76,6 +78,23 @@ class SteeredRunner(DiffusionModelRunner):
         pool = super()._wake_up()
         self._reach("woken")
         return pool
+
+    @collective
+    def _check_weights(self, update):
+        verdict = super()._check_weights(update)
+        self._reach("checked")
+        return verdict
+
+    @collective
+    def _update_weights(self, update):
+        load_slice = Weights.load_slice
+
+        def steered(weights, piece):
+            load_slice(weights, piece)
+            self._reach("rewritten")
+
+        with mock.patch.object(Weights, "load_slice", steered):
+            super()._update_weights(update)
 
     def check_device(self):
         if self._device_is_spoilt:
@@ -200,6 +219,14 @@ class SteeredRunner(DiffusionModelRunner):
     def echo(self, value):
         self._reach("echo", value=value)
         return value
+
+    @collective
+    def echo_unlogged(self, value):
+        return value
+
+    @collective
+    def forget_loras(self):
+        self.family.lora_cache.clear()
 
     @collective
     def explode(self):

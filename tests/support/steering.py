@@ -31,9 +31,22 @@ LOG = "log"
 
 # A worker reaches a stage just before the work of that name, and "encoded" and "decoded" just after it.
 # A pipeline with its own loop reaches "step" once it has reported one. "echo" is a collective call.
-# "decoder" is each call of the VAE's decoder, for one output, tile or run of frames.
+# "decoder" is each call of the VAE's decoder, for one output, tile or run of frames. "checked" follows the check of
+# new weights, and "rewritten" the writing of each of their tensors.
 Stage = Literal[
-    "load", "encode", "encoded", "step", "decode", "decoder", "decoded", "read_pages", "free_pages", "woken", "echo"
+    "load",
+    "encode",
+    "encoded",
+    "step",
+    "decode",
+    "decoder",
+    "decoded",
+    "read_pages",
+    "free_pages",
+    "woken",
+    "echo",
+    "checked",
+    "rewritten",
 ]
 Action = Literal[
     "wait",
