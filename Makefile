@@ -39,7 +39,7 @@ gpu-families: $(GPU_INSTALLED)
 # Each part also runs alone, such as `make bench-overhead`. They need a quiet machine, so do not pass -j.
 BENCH_PARTS := bench-families bench-qwen bench-qwen-40 bench-klein bench-compiled bench-traffic bench-poisson \
 	bench-overhead bench-scheduling bench-batch-change bench-matmul bench-parallel bench-quality bench-uploads \
-	bench-overtaking
+	bench-overtaking bench-rollouts
 BENCH := $(BIN)/python -m calotype bench --device cpu
 .PHONY: bench gpu-bench $(BENCH_PARTS)
 
@@ -68,7 +68,7 @@ bench-compiled: $(INSTALLED)
 	$(BENCH) bench:qwen-image-2.1 --workload single --repeats 9 --compile --peer compiled --output out/$@
 
 bench-overhead bench-scheduling bench-matmul bench-parallel bench-quality bench-uploads \
-		bench-overtaking: bench-%: $(INSTALLED)
+		bench-overtaking bench-rollouts: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$*
 
 bench-batch-change: $(INSTALLED)

@@ -1,12 +1,17 @@
-"""Timing and arguments that the scripts share."""
+"""Timing, memory and arguments that the scripts share."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 from calotype.bench.harness import turns
 from calotype.cli.options import positive_integer
@@ -32,3 +37,18 @@ def median_seconds(runs: Mapping[K, Callable[[], object]], repeats: int) -> dict
             runs[name]()
             samples[name].append(time.perf_counter() - started)
     return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def memory_mib(root: psutil.Process) -> float:
+    """Of a process and its descendants: their private pages, and the shared memory that any of them holds."""
+    private = 0
+    shared = {}
+    for process in (root, *root.children(recursive=True)):
+        info = process.memory_info()
+        private += info.rss - info.shared
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):  # it has just been closed
+                if "memfd:" in os.readlink(descriptor):
+                    status = descriptor.stat()
+                    shared[status.st_ino] = status.st_blocks * 512
+    return (private + sum(shared.values())) / 2**20

@@ -8,35 +8,19 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import os
 import statistics
 import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import psutil
 from PIL import Image
 
-from benchmarks.common import parser_with
+from benchmarks.common import memory_mib, parser_with
 from benchmarks.rig import Rig
 
 _SMALL = json.dumps({"prompt": "a star", "size": "64x64", "num_inference_steps": 1, "priority": 1}).encode()
-
-
-def memory_mib(server: psutil.Process) -> float:
-    private = 0
-    shared = {}
-    for process in (server, *server.children(recursive=True)):
-        info = process.memory_info()
-        private += info.rss - info.shared
-        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
-            with contextlib.suppress(OSError):  # it has just been closed
-                if "memfd:" in os.readlink(descriptor):
-                    status = descriptor.stat()
-                    shared[status.st_ino] = status.st_blocks * 512
-    return (private + sum(shared.values())) / 2**20
 
 
 class Watch:

@@ -98,6 +98,12 @@ def test_the_manuals_code_runs(page, tmp_path):
     assert check(Image.open(tmp_path / "circle.png"), "circle", "red", "blue").passed
 
 
+@pytest.mark.full
+def test_the_trainers_page_runs():
+    (script,) = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/rollouts.md").read_text())
+    assert "[1, 13, 64, 16]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
 def test_the_manual_explains_every_option_and_its_links_lead_somewhere():
     pages = {page: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
     reference = pages[ROOT / "docs/api.md"] + pages[ROOT / "docs/guarantees.md"]

@@ -240,6 +240,13 @@ def test_matmul_script_counts_the_arithmetic_of_the_blocks(qwen):
 
 
 @pytest.mark.full
+def test_rollouts_script():
+    printed = run("benchmarks.rollouts", "--models", "demo", "--group", 2, "--layers", 4, "--repeats", 1).stdout
+    assert len(column(printed, "sooner by")) == 1 and column(printed, "plain copies")[0] == 1
+    assert 0.9 < float(re.search(r"an update holds (\S+) copies", printed)[1]) < 1.5
+
+
+@pytest.mark.full
 def test_quality_script():
     printed = run("benchmarks.quality", "--pictures", 3).stdout
     assert [row["quality"] for row in rows(printed)] == ["exact", "fast"]
