@@ -1,6 +1,7 @@
 """`calotype bench` and the scripts of `benchmarks/`, at sizes that say nothing about speed."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path

@@ -14,8 +14,10 @@ import pytest
 import torch
 
 import calotype
-from calotype import CalotypeError, EngineDeadError, InvalidRequestError
+from calotype import CalotypeError, EngineDeadError, InvalidRequestError, ipc
 from calotype.client.updates import OutgoingUpdate
+from calotype.ipc import weights
+from calotype.weight_update import SentTensor
 from tests.support import (
     LONG,
     PATIENCE,
@@ -388,3 +390,30 @@ def test_the_engine_ends_rather_than_restart_without_the_copy_that_a_stalled_upd
                 stalled.commit().result(PATIENCE)
         os.kill(client.stats()["worker_pids"][0], signal.SIGKILL)
         assert "cannot get the current weights" in client.wait_closed()
+
+
+def test_tensors_that_workers_read_in_place_cannot_outlast_a_restart_until_they_are_replaced(qwen, monkeypatch):
+    """Host memory of the caller's stands in for its GPU memory, which takes the same way through the engine."""
+
+    def as_if_on_a_gpu(tensors):
+        return {name: SentTensor("float32", tuple(own.shape), 0, ipc.export(own)) for name, own in tensors.items()}
+
+    def update_in_place(tensors):
+        with monkeypatch.context() as patch:
+            patch.setattr(weights, "describe", as_if_on_a_gpu)
+            client.update_weights(tensors)
+
+    pipeline, tensors = trained(qwen, 1)
+    with steering.start(qwen) as client:
+        update_in_place(tensors)
+        assert_gives(client, pipeline)
+        assert not engines_memory(client)
+        client.update_weights(tensors)
+        kill_worker(client)
+        assert_gives(client, pipeline)
+        update_in_place({OUTPUT: tensors[OUTPUT]})
+        with steering.hold("step") as gate:
+            job = client.submit(**CALL)
+            os.kill(gate.wait(), signal.SIGKILL)
+        with pytest.raises(EngineDeadError, match="cannot get the current weights: they were given as CUDA tensors"):
+            job.result(PATIENCE)

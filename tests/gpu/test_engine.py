@@ -21,11 +21,13 @@ from tests.support import (
     eventually,
     oracle,
     picture,
+    stock,
 )
 from tests.support.checkpoints import load_pipeline
 from tests.support.families import FAMILIES, assert_batch_matches, each_family, first_call, mix
 from tests.support.loras import make_lora
 from tests.support.random_loras import assembled_klein, assert_random_loras_match, by_hand
+from tests.support.rollouts import NOISY, assert_trajectory_matches, trained
 
 pytestmark = pytest.mark.gpu
 
@@ -158,3 +160,23 @@ def test_a_decode_that_cannot_fit_is_refused_and_the_pool_makes_room_for_one_tha
         assert client.stats()["kv_pages_total"] == 1
         with pytest.raises(calotype.GenerationError, match="would run out of memory in the decode"):
             client.generate("a fox", height=4096, width=4096, num_inference_steps=1000)
+
+
+@pytest.mark.parametrize("offload", ["none", "blocks"])
+def test_a_trainer_keeps_everything_on_the_gpu(qwen, offload):
+    call = EDIT | NOISY | {"prompt": "a fox", "seed": 0}
+    pipeline, tensors = trained(qwen, 1)
+    with calotype.Client(qwen, dtype="float32", offload=offload) as client:
+        result = client.generate(**call, output_device="cuda")
+        assert all(tensor.is_cuda for tensor in vars(result.trajectory).values() if tensor is not None)
+        assert_trajectory_matches(result, stock(qwen), call)
+
+        on_gpu = {name: tensor.cuda() for name, tensor in tensors.items()}
+        client.update_weights(on_gpu)
+        for tensor in on_gpu.values():
+            tensor.zero_()
+        assert client.stats()["kept_weight_bytes"] == 0
+        assert_trajectory_matches(client.generate(**call), pipeline, call)
+
+        os.kill(client.stats()["worker_pids"][0], signal.SIGKILL)
+        assert "given as CUDA tensors" in client.wait_closed()

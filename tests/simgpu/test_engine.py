@@ -20,9 +20,11 @@ from tests.support import (
     eventually,
     oracle,
     picture,
+    stock,
 )
 from tests.support.loras import lora_oracle, make_lora
 from tests.support.random_loras import assert_random_loras_match
+from tests.support.rollouts import NOISY, assert_trajectory_matches
 
 MIB = 2**20
 PLANTED = "tests.simgpu.planted.PlantedRunner"
@@ -69,6 +71,13 @@ def test_pictures_are_diffusers_alone_cached_and_together(engine, model):
 
 def test_a_steady_step_waits_only_to_keep_pace(engine):
     engine.generate("a fox", **EDIT)
+    assert steady_waits(engine) == PACING
+
+
+def test_a_rollout_stays_on_the_gpu_until_its_end(engine, model):
+    call = EDIT | NOISY | {"prompt": "a fox", "seed": 0, "num_inference_steps": 4}
+    for _ in ("while its graph is made and checked", "replayed"):
+        assert_trajectory_matches(engine.generate(**call), stock(model), call)
     assert steady_waits(engine) == PACING
 
 

@@ -1,5 +1,6 @@
 """Offload with real values on the simulated GPU, which fails any kernel that races with a copy."""
 
+import copy
 import os
 import re
 import signal
@@ -26,6 +27,7 @@ from tests.support import (
     assert_matches,
     checkpoint,
     eventually,
+    load_stock,
     media,
     oracle,
     picture,
@@ -34,8 +36,9 @@ from tests.support import (
 from tests.support.checkpoints import example_call
 from tests.support.families import FAMILIES, assert_mix_matches
 from tests.support.loras import lora_oracle, make_lora
-from tests.support.quantising import psnr, quantised_stock, saved_as_gguf
+from tests.support.quantising import psnr, quantise_by_hand, quantised_stock, saved_as_gguf
 from tests.support.random_loras import assembled_klein, assert_encoder_lora_matches, assert_random_loras_match, by_hand
+from tests.support.rollouts import nudge
 
 full = pytest.mark.full
 PLANTED = "tests.simgpu.planted.PlantedRunner"
@@ -147,6 +150,50 @@ def test_loras_previews_and_sleep(client, model, tmp_path):
     client.wake_up()
     assert client.collective_rpc("allocated_bytes")[0] < client.stats()["memory_plan"]["predicted_peak_bytes"]
     assert_close(client.generate(**call).images, lora_oracle(model, **call))
+
+
+def test_an_update_reaches_blocks_wherever_they_are_even_asleep(client, model):
+    client.generate("a fox", **SMALL | {"height": 96, "width": 128})  # which gives blocks that stay a copy on the host
+    client.generate("a fox", **EDIT)
+    pinned = client.collective_rpc("pinned_bytes")
+    pipeline = load_stock(model)
+    try:
+        for component in ("transformer", "text_encoder"):
+            client.update_weights(nudge(pipeline.components[component], 1), component)
+        assert_matches(client, pipeline, "a fox", **EDIT)
+        client.sleep()
+        client.update_weights(nudge(pipeline.transformer, 2))
+        assert client.collective_rpc("allocated_bytes")[0] < 2**13
+        client.wake_up()
+        assert_matches(client, pipeline, "a fox", **EDIT)
+        assert client.collective_rpc("pinned_bytes") == pinned
+    finally:
+        for component in ("transformer", "text_encoder"):
+            client.update_weights(model, component)
+
+
+@full
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("options", [{"offload": "blocks", "family": "diffusers"}, {"offload": "blocks"}, {}], ids=str)
+def test_an_update_after_an_abort_with_graphs_offload_and_quantisation(options, quantization, tmp_path_factory):
+    model = small_model("flux2-klein", tmp_path_factory)
+    call = example_call("flux2-klein") | {"seed": 0, "num_inference_steps": 5}
+    pipeline = load_stock(model)
+    updates = {name: nudge(pipeline.components[name], 1) for name in ("transformer", "text_encoder")}
+    updates = copy.deepcopy(updates)
+    if quantization:
+        quantise_by_hand(pipeline, quantization)
+    with start(model, quantization=quantization, **options, **{} if "family" in options else PLAIN) as client:
+        for _ in range(3):
+            client.generate(**call)
+        aborted = client.submit(**call | {"num_inference_steps": 100})
+        next(iter(aborted))
+        aborted.abort()
+        for component, tensors in updates.items():
+            client.update_weights(tensors, component)
+        for _ in range(3):
+            assert_matches(client, pipeline, **call)
+        take_report(client)
 
 
 @pytest.mark.parametrize(
