@@ -21,6 +21,7 @@ from calotype.bench import checkpoints
 from calotype.bench.models import open_model
 from calotype.bench.report import table
 from calotype.bench.stock import load_pipeline
+from calotype.models.base.noisy_euler import step_generator
 
 _PROMPT = "a red circle on a blue background"
 _NOISE_LEVEL = 0.7
@@ -29,7 +30,7 @@ _MIB = 2**20
 
 def stock_rollout(pipeline: Any, seed: int, call: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The latents and log-probabilities of a pipeline whose solver has been replaced, as trainers do it."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = step_generator(seed)
     path = []
     log_probs: list[Tensor] = []
 
@@ -45,7 +46,7 @@ def stock_rollout(pipeline: Any, seed: int, call: dict[str, Any]) -> tuple[Tenso
         return (path[-1],)
 
     pipeline.scheduler.step = step
-    pipeline(_PROMPT, generator=generator, **call)
+    pipeline(_PROMPT, generator=torch.Generator().manual_seed(seed), **call)
     return torch.cat(path), torch.stack(log_probs)
 
 

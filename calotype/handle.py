@@ -1,7 +1,7 @@
 """A tensor's address, small enough for a message. `calotype.ipc` makes and reads these."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 ITEM_BYTES = {
@@ -71,6 +71,10 @@ class TensorHandle:
     @property
     def nbytes(self) -> int:
         return count_bytes(self.dtype, self.shape)
+
+    def borrowed(self) -> "TensorHandle":
+        """A copy that does not keep the memory alive."""
+        return replace(self)
 
 
 def count_bytes(dtype: str, shape: tuple[int, ...]) -> int:

@@ -18,6 +18,7 @@ import calotype
 
 PROMPT = "a circle"
 SIDE = 128
+# Without guidance, a step is one forward.
 CALL: dict[str, Any] = {
     "height": SIDE,
     "width": SIDE,

@@ -90,6 +90,8 @@ def run(parsed: argparse.Namespace) -> int:
         raise InvalidRequestError('give a prompt: calotype generate demo "a red circle on a blue background"')
     names = (*_REQUEST_FLAGS, "lora", "vae_tiling")
     arguments = {name: value for name in names if (value := getattr(parsed, name)) is not None} | dict(parsed.set)
+    if arguments.get("return_trajectory"):
+        raise InvalidRequestError("a trajectory cannot be saved; return_trajectory is for the Python client")
     options = engine_options(parsed)
     # Whatever can be checked is checked before the minutes that a model takes to load.
     arguments |= _read_inputs(parsed, DiffusionConfig.from_options(parsed.model, **options))

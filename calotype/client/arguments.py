@@ -73,6 +73,8 @@ def split_arguments(arguments: Mapping[str, Any], info: ModelInfo) -> tuple[dict
             plain[name] = None
         elif name == "lora":
             plain[name] = to_plain(name, prepare_loras(value, inputs))
+        elif name == "noisy_steps" and isinstance(value, range) and value.step == 1:
+            plain[name] = to_plain(name, [value.start, value.stop])
         elif many and any(_is_bulky(name, item, info) for item in value):
             inputs[name] = _checked_list(name, value, info)
         elif name in info.video_names and sources.is_file(value):

@@ -75,7 +75,12 @@ class AsyncClient(BaseClient):
         await self
         with await asyncio.to_thread(OutgoingUpdate, self._connection, source, component) as update:
             await asyncio.to_thread(update.write, await asyncio.wrap_future(update.begin()))
-            return await asyncio.shield(asyncio.wrap_future(update.commit()))
+            version = asyncio.wrap_future(update.commit())
+            try:
+                return await asyncio.shield(version)
+            finally:
+                if update.lends_tensors:
+                    await asyncio.wait([version])
 
     async def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         await self._control("start_profile" if is_start else "stop_profile", profile_prefix)

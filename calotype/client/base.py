@@ -18,6 +18,7 @@ from calotype.config import DiffusionConfig
 from calotype.errors import EngineDeadError, InvalidRequestError
 from calotype.ipc import process
 from calotype.ipc.messages import ModelInfo, Submit, rpc_of
+from calotype.ipc.tensors import is_tensor
 
 StrPath = str | os.PathLike[str]
 Prompts = str | Sequence[str] | None
@@ -122,5 +123,6 @@ class BaseClient:
     ) -> Future[Any]:
         if isinstance(rank, bool):
             raise ValueError(f"unique_reply_rank must be a rank, not {rank!r}")
-        rpc = rpc_of(method, args, kwargs, timeout=timeout, unique_reply_rank=rank)
-        return self._connection.call(rpc, keeps=rpc.handles)
+        if is_tensor(args) or is_tensor(timeout):
+            raise ValueError("pass a tensor in a list of arguments, as in args=[tensor]")
+        return self._connection.call(rpc_of(method, args, kwargs, timeout=timeout, unique_reply_rank=rank))

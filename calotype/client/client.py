@@ -1,6 +1,7 @@
 """The blocking client."""
 
 from collections.abc import Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Self, overload
 
@@ -84,7 +85,12 @@ class Client(BaseClient):
         """
         with OutgoingUpdate(self._connection, source, component) as update:
             update.write(_wait(update.begin()))
-            return update.commit().result()
+            version = update.commit()
+            try:
+                return version.result()
+            finally:
+                if update.lends_tensors:
+                    futures.wait([version])
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         """Start or stop recording a trace on every worker."""

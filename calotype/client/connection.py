@@ -22,6 +22,7 @@ from calotype.errors import (
     describe,
     rebuild_error,
 )
+from calotype.handle import TensorHandle
 from calotype.ipc import messages, process, read, values
 from calotype.ipc.messages import (
     Abort,
@@ -36,6 +37,7 @@ from calotype.ipc.messages import (
     Phase,
     Release,
     Reply,
+    Rpc,
     Shutdown,
     Submit,
     ToClient,
@@ -68,7 +70,7 @@ class Connection:
         self._failure: str | None = None
         self._call_ids = itertools.count()
         self._calls: dict[int, Future[Any]] = {}
-        self._lent: dict[int, object] = {}
+        self._lent: dict[str, TensorHandle] = {}  # until the engine releases them, since a call may outlast its caller
         self._requests: dict[str, Progress] = {}
         self._poller = zmq.Poller()
         self._engine_pid = 0
@@ -77,12 +79,10 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="calotype-client", daemon=True)
         self._thread.start()
 
-    def call(self, message: Submit | Call, progress: Progress | None = None, keeps: object = None) -> Future[Any]:
-        """Send a message that gets one reply. Cancelling the future withdraws it.
-
-        `keeps` holds the handles that the message lends. It lives until the reply, even if the caller stops waiting.
-        """
+    def call(self, message: Submit | Call, progress: Progress | None = None) -> Future[Any]:
+        """Send a message that gets one reply. Cancelling the future withdraws it."""
         self.refuse_forks()
+        lent = message.handles if isinstance(message, Rpc) else []
         if not isinstance(message, Submit):  # whose values are checked one by one
             message = messages.round_trip(message)  # one that the engine cannot decode would end the connection
         call_id = message.call_id = next(self._call_ids)
@@ -99,8 +99,7 @@ class Connection:
             if self._failure is not None:
                 raise EngineDeadError(self._failure)
             self._calls[call_id] = future
-            if keeps:
-                self._lent[call_id] = keeps
+            self._lent.update({handle.key: handle for handle in lent})
             if progress is not None:
                 self._requests[progress.request_id] = progress
             self._outbox.put(data)
@@ -216,6 +215,9 @@ class Connection:
             case Reply():
                 self._on_reply(message)
                 return [handle.key for handle in message.handles]
+            case Release(keys):
+                for key in keys:
+                    self._lent.pop(key, None)
             case Failure(_, _, str(request_id)):
                 if progress := self._requests.pop(request_id, None):
                     progress.end(message)
@@ -246,7 +248,6 @@ class Connection:
                 del self._requests[output.request_id]
 
     def _on_reply(self, reply: Reply) -> None:
-        self._lent.pop(reply.call_id, None)
         future = self._calls.pop(reply.call_id, None)
         if future is None or not (future.running() or future.set_running_or_notify_cancel()):
             return  # its caller has cancelled it

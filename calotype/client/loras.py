@@ -10,6 +10,7 @@ import numpy as np
 from calotype.errors import InvalidRequestError
 from calotype.ipc.tensors import is_tensor, named_tensors
 from calotype.request import IN_MEMORY
+from calotype.scalars import is_number
 
 
 def prepare_loras(value: Any, inputs: dict[str, Any]) -> Any:
@@ -29,10 +30,11 @@ def prepare_loras(value: Any, inputs: dict[str, Any]) -> Any:
 
 
 def _as_safetensors(given: Mapping[str, Any]) -> bytes:
+    """An alpha may be a plain number."""
     import safetensors.torch
 
     try:
-        tensors = named_tensors(given.items())
+        tensors = named_tensors((name, np.array(own) if is_number(own) else own) for name, own in given.items())
     except ValueError as error:
         raise InvalidRequestError(f"lora cannot be sent: {error}") from error
     # Copies, because safetensors refuses tensors that share their memory.

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -34,6 +34,8 @@ class OutgoingUpdate:
             from calotype.ipc import weights  # which needs torch
 
             self._tensors = _tensors_of(source)
+            if name := weights.first_with_nan(self._tensors):
+                raise InvalidRequestError(f"source has NaN in {name}")
             self._update = WeightUpdate(component, weights.describe(self._tensors))
 
     def __enter__(self) -> "OutgoingUpdate":
@@ -53,7 +55,12 @@ class OutgoingUpdate:
 
     def commit(self) -> Future[int]:
         """From here on the update cannot be withdrawn."""
-        return self._connection.call(CommitUpdate(0, self._id), keeps=self._update)
+        return self._connection.call(CommitUpdate(0, self._id))
+
+    @property
+    def lends_tensors(self) -> bool:
+        """Whether workers read the caller's own memory. Then even an interrupted caller must wait for the commit."""
+        return any(sent.on_gpu is not None for sent in self._update.tensors.values())
 
 
 def _tensors_of(source: Any) -> dict[str, Any]:
@@ -66,4 +73,16 @@ def _tensors_of(source: Any) -> dict[str, Any]:
         raise InvalidRequestError(f"source cannot be sent: {error}") from error
     if not tensors:
         raise InvalidRequestError("source holds no tensors")
+    if isinstance(source, Iterator):
+        _refuse_reused_buffers(tensors)
     return tensors
+
+
+def _refuse_reused_buffers(tensors: Mapping[str, Any]) -> None:
+    """Nothing is copied until all are checked, by when a generator would have overwritten the earlier ones."""
+    first_at: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        if tensor.numel() and (first := first_at.setdefault(tensor.data_ptr(), name)) != name:
+            raise InvalidRequestError(
+                f"source yields {first} and {name} in the same memory; yield copies or, if they are tied, pass a dict"
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 import threading
@@ -98,7 +99,7 @@ class EngineCore:
         self._router = RequestRouter(self._replicas, self._outputs, self._mode)
         self._rpcs = RpcQueue(self._replicas, config.world_size)
         self._switch = ModeSwitch(self._mode, self._replicas, self._rpcs)
-        self._updates = WeightUpdates(self._mode, self._replicas, self._router, self._rpcs, config.step_timeout)
+        self._updates = WeightUpdates(self._replicas, self._router, self._rpcs, config.step_timeout)
         self._results = ResultAdopter(self._executor, budget, self._outputs, self._router)
         for index, scheduler in enumerate(schedulers):
             scheduler.configure(config, self._router.pin_on_sender if len(schedulers) > 1 else None)
@@ -236,11 +237,12 @@ class EngineCore:
                 self._restart(replica, replica.describe_hang(self._starting_up))
 
     def _start(self, replica: Replica) -> None:
-        if why := self._updates.kept.why_lost:
-            self._stop(EngineDeadError(f"a worker has failed, and another cannot get the current weights: {why}"))
+        kept = self._updates.kept
+        if kept.why_lost:
+            self._restart(replica, "a worker had to start again")
             return
         try:
-            replica.start(self._mode)
+            replica.start(dataclasses.replace(self._mode, weight_updates=kept.updates))
         except OSError as error:  # the host may be short of processes, memory or descriptors for a while
             self._restart(replica, f"cannot start a worker: {describe(error)}")
 
@@ -250,9 +252,12 @@ class EngineCore:
             self._stop(EngineDeadError(f"the engine could not start: {cause}"))
         self._rpcs.on_replica_failure(failed, cause)
         replica = self._replicas[failed.index] = failed.kill()
+        verdict = f"gave up restarting the workers (max_restarts={self._config.max_restarts}): {cause}"
+        if why := self._updates.kept.why_lost:
+            replica.health = Health.GIVEN_UP
+            verdict = cause = f"{cause}, and a new one cannot get the current weights: {why}"
         if all(each.health is Health.GIVEN_UP for each in self._replicas):
-            limit = self._config.max_restarts
-            self._stop(EngineDeadError(f"gave up restarting the workers (max_restarts={limit}): {cause}"))
+            self._stop(EngineDeadError(verdict))
         if self._error:
             return
         if replica.health is Health.GIVEN_UP:
@@ -366,6 +371,7 @@ class EngineCore:
             "asleep": self._mode.asleep,
             "weights_version": self._router.gate.version,
             "kept_weight_bytes": self._updates.kept.held_bytes,
+            "can_restart": self._updates.kept.why_lost is None,
             **totals,
             "held_back": self._router.num_held_back,
             **self._budget.stats(),

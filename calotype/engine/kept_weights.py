@@ -1,6 +1,7 @@
 """The updates that a restarted worker must apply to the checkpoint, with only what later ones have not replaced."""
 
-import dataclasses
+import contextlib
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,10 @@ from msgspec.structs import replace
 
 from calotype.handle import TensorHandle
 from calotype.ipc import memfd
+from calotype.logs import get_logger
 from calotype.weight_update import WeightUpdate
+
+logger = get_logger(__name__)
 
 
 @dataclass(eq=False)
@@ -25,6 +29,7 @@ class KeptWeights:
 
     def __init__(self) -> None:
         self._kept: list[_Kept] = []
+        self._warn_once = functools.cache(logger.warning)
 
     @property
     def updates(self) -> tuple[WeightUpdate, ...]:
@@ -67,6 +72,7 @@ class KeptWeights:
         """The workers have values for these tensors that the engine has no copy of."""
         if names:
             self._kept.append(_Kept(WeightUpdate(component), {name: name for name in names}, why))
+            self._warn_once("a worker that fails now cannot get the current weights: %s", why)
 
     def forget_gpu_memory(self) -> None:
         """For the newest update, whose caller may now change its tensors."""
@@ -87,9 +93,10 @@ def _trim(kept: _Kept, replaced: Collection[str]) -> None:
     gone = before - set(kept.names.values())
     update = kept.update
     if update.memory is not None and gone:
-        memfd.discard(update.memory, [update.tensors[name].span for name in gone])
+        with contextlib.suppress(OSError):  # without a descriptor to spare, the pages only stay longer
+            memfd.discard(update.memory, [update.tensors[name].span for name in gone])
         kept.update = replace(update, tensors={name: sent for name, sent in update.tensors.items() if name not in gone})
 
 
 def _borrowed(update: WeightUpdate) -> WeightUpdate:
-    return replace(update, memory=update.memory and dataclasses.replace(update.memory))
+    return update if update.memory is None else replace(update, memory=update.memory.borrowed())

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from calotype.engine.budget import Amount
 from calotype.engine.engine import DiffusionEngine
 from calotype.engine.session_updates import SessionUpdates
-from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, error_name, sendable
+from calotype.errors import EngineDeadError, InvalidRequestError, QueueFullError, error_name, sendable
 from calotype.handle import TensorHandle
 from calotype.ipc import messages, process, values
 from calotype.ipc.messages import (
@@ -98,11 +99,9 @@ class ClientSession:
                     self._held.pop(key, None)
                 self._released.set()
             case Rpc() | Control() | CheckRoom() | BeginUpdate() | CommitUpdate() if message.call_id not in self._calls:
-                self._calls[message.call_id] = task = self._loop.create_task(self._answer(engine, message))
-                task.add_done_callback(lambda _: self._calls.pop(message.call_id))
+                self._start_call(engine, message)
             case CancelRpc(call_id) if call_id in self._calls:
                 self._calls[call_id].cancel()
-                self._refuse(call_id, CalotypeError("the call was withdrawn"))  # its client may then free what it lent
             case WithdrawUpdate(update_id):
                 self._loop.call_soon(self._updates.withdraw, update_id)  # after the tasks of earlier messages begin
 
@@ -177,6 +176,14 @@ class ClientSession:
 
     # Calls.
 
+    def _start_call(self, engine: DiffusionEngine, call: Call) -> None:
+        call_id = call.call_id
+        if isinstance(call, Rpc):
+            for handle in call.handles:
+                weakref.finalize(handle, self._release_lent, handle.key).atexit = False
+        self._calls[call_id] = task = self._loop.create_task(self._answer(engine, call))
+        task.add_done_callback(lambda _: self._calls.pop(call_id))
+
     async def _answer(self, engine: DiffusionEngine, call: Call) -> None:
         try:
             value = await self._call(engine, call)
@@ -206,6 +213,11 @@ class ClientSession:
             case Control():
                 async with self._control_threads:
                     return await on_own_thread(self._action(engine, call))
+
+    def _release_lent(self, key: str) -> None:
+        """On whichever thread lets go of a call's argument last, when no worker can read it any more."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.send, Release([key]))
 
     def _check_room(self, engine: DiffusionEngine, inputs: Amount) -> None:
         engine.budget.check_inputs(self._client_id, inputs)

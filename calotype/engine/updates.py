@@ -1,11 +1,10 @@
 """Weight updates, one at a time: check, let requests finish, have the client write, and apply on every worker."""
 
-import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -17,7 +16,7 @@ from calotype.errors import CalotypeError, InvalidRequestError, describe
 from calotype.handle import TensorHandle
 from calotype.inputs.update_files import check_unchanged
 from calotype.ipc import memfd
-from calotype.ipc.messages import Mode, Rpc
+from calotype.ipc.messages import Rpc
 from calotype.logs import get_logger
 from calotype.weight_update import WeightUpdate
 
@@ -52,11 +51,8 @@ class PendingUpdate:
 class WeightUpdates:
     """Used by the core's thread alone, which calls `advance` in every step of its loop."""
 
-    def __init__(
-        self, mode: Mode, replicas: list[Replica], router: RequestRouter, rpcs: RpcQueue, timeout: float
-    ) -> None:
+    def __init__(self, replicas: list[Replica], router: RequestRouter, rpcs: RpcQueue, timeout: float) -> None:
         self.kept = KeptWeights()
-        self._mode = mode
         self._replicas = replicas
         self._router = router
         self._rpcs = rpcs
@@ -91,17 +87,13 @@ class WeightUpdates:
         gate = self._router.gate
         names = yield from self._check(pending)
         gate.begin_closing()
-        # A worker that is starting reads the memory that is about to be reused.
         yield from _until(lambda: gate.try_close() and self._are_ready(), pending)
         check_unchanged(pending.update)
         update = yield from self._receive(pending, names)
 
         self.kept.add(update, names)
-        self._mode.weight_updates = self.kept.updates
-        yield from self._call(Rpc(0, "_update_weights", [update]), changes_workers=True)
-        yield from _until(self._are_ready)  # one that has failed at it starts again, with the update
+        yield from self._apply(update)
         self.kept.forget_gpu_memory()
-        self._mode.weight_updates = self.kept.updates
         for replica in self._replicas:
             replica.scheduler.allocator.reset_prefix_cache()
         gate.version += 1
@@ -112,8 +104,12 @@ class WeightUpdates:
         """Returns the update's names of its tensors, by the model's own."""
         pending.check_wanted()
         names: dict[str, str] = {}
-        verdicts = yield from self._call(Rpc(0, "_check_weights", [pending.update]))
-        for refusal, own_names in filter(None, verdicts):
+        rpc = PendingRpc(Rpc(0, "_check_weights", [pending.update]), range(len(self._replicas)))
+        self._rpcs.add(rpc)
+        yield from _until(rpc.future.done)
+        if error := rpc.future.exception():
+            raise CalotypeError(f"the update was not made: {error}")
+        for refusal, own_names in filter(None, rpc.future.result()):
             if refusal:
                 raise InvalidRequestError(refusal)
             names |= own_names
@@ -124,11 +120,11 @@ class WeightUpdates:
         update = pending.update
         if not update.host_bytes:  # nothing has to go before the client has committed
             yield from self._await_commit(pending, None)
+            yield from _until(self._are_ready)
             self.kept.make_room(update, names)
             return update
         replicas = list(self._replicas)
         memory, replaced = self.kept.make_room(update, names)
-        self._mode.weight_updates = self.kept.updates
         try:
             memory = memory or _new_memory(update.host_bytes)
             yield from self._await_commit(pending, memory)
@@ -137,28 +133,29 @@ class WeightUpdates:
             self.kept.lose(update.component, replaced, why)
             for replica, before in zip(self._replicas, replicas, strict=True):
                 if replaced and replica is not before and replica.workers:  # it has started without them
+                    self._rpcs.on_replica_failure(replica, why)
                     self._replicas[replica.index] = replica.replace()
             raise
         return replace(update, memory=memory)
 
     def _await_commit(self, pending: PendingUpdate, memory: TensorHandle | None) -> Steps[None]:
-        pending.memory.set_result(memory and dataclasses.replace(memory))
+        pending.memory.set_result(None if memory is None else memory.borrowed())
         deadline = time.monotonic() + self._timeout
         yield from _until(lambda: pending.decision.done() or time.monotonic() > deadline)
         pending.check_wanted()
         if not pending.decision.done():
             raise CalotypeError(f"the client did not write its tensors within step_timeout={self._timeout:g} s")
 
-    def _call(self, message: Rpc, *, changes_workers: bool = False) -> Steps[list[Any]]:
-        indices = range(len(self._replicas))
-        rpc = PendingRpc(message, indices, after_decodes=changes_workers, outlives_workers=changes_workers)
+    def _apply(self, update: WeightUpdate) -> Steps[None]:
+        """A worker that fails at it is replaced by one that starts with the update."""
+        message = Rpc(0, "_update_weights", [update])
+        rpc = PendingRpc(message, range(len(self._replicas)), after_decodes=True, outlives_workers=True)
         self._rpcs.add(rpc)
-        yield from _until(rpc.future.done)
-        if not changes_workers and (error := rpc.future.exception()):
-            raise CalotypeError(f"the update was not made: {error}")
-        return rpc.future.result()
+        yield from _until(lambda: rpc.future.done() and self._are_ready())
+        rpc.future.result()
 
     def _are_ready(self) -> bool:
+        """A worker that is starting reads the kept updates, so none may go meanwhile."""
         return all(replica.health in (Health.READY, Health.GIVEN_UP) for replica in self._replicas)
 
 

@@ -1,12 +1,12 @@
 """The files of an update that names a path, and whether they are still as they were."""
 
+import contextlib
 import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from calotype.errors import InvalidRequestError
-from calotype.inputs.lora_files import fingerprint
 from calotype.inputs.weight_files import choose_entry, only_file
 from calotype.weight_update import WeightUpdate
 
@@ -20,7 +20,7 @@ def with_files(update: WeightUpdate, variant: str | None) -> WeightUpdate:
         if (path / update.component).is_dir():
             path /= update.component
         files = _in_folder(path, variant) if path.is_dir() else [path]
-        return replace(update, files={str(file): fingerprint(file) for file in files})
+        return replace(update, files={str(file): _fingerprint(file) for file in files})
     except OSError as error:
         raise InvalidRequestError(f"cannot read {error.filename}: {error.strerror}") from error
 
@@ -33,5 +33,13 @@ def _in_folder(folder: Path, variant: str | None) -> list[Path]:
 
 def check_unchanged(update: WeightUpdate) -> None:
     for file, known in update.files.items():
-        if not os.path.exists(file) or fingerprint(Path(file)) != known:
-            raise InvalidRequestError(f"{file} has changed or gone since it was given to update_weights")
+        with contextlib.suppress(OSError):
+            if _fingerprint(file) == known:
+                continue
+        raise InvalidRequestError(f"{file} has changed or gone since it was given to update_weights")
+
+
+def _fingerprint(file: str | Path) -> str:
+    """Unlike a LoRA's, it survives a new link or mode, since a false alarm here costs a replica."""
+    status = os.stat(file)
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"

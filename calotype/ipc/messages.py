@@ -265,7 +265,7 @@ class Broken(Message):
 
 Call = Rpc | Control | CheckRoom | BeginUpdate | CommitUpdate
 FromClient = Hello | Submit | Abort | Call | CancelRpc | WithdrawUpdate | Release | Shutdown
-ToClient = Hello | Phase | Welcome | Reply | Output | Failure
+ToClient = Hello | Phase | Welcome | Reply | Release | Output | Failure
 ToWorker = Start | AllocatePool | Step | Rpc | Release | Shutdown
 FromWorker = Hello | Phase | Loaded | PoolReady | StepDone | StepProgress | DecodeDone | Reply | Broken
 

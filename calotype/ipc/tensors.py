@@ -32,12 +32,15 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def named_tensors(pairs: Iterable[tuple[Any, Any]]) -> dict[str, torch.Tensor]:
+def named_tensors(pairs: Iterable[Any]) -> dict[str, torch.Tensor]:
     """A caller's tensors or arrays as torch tensors, not copied. Raises `ValueError` for one that cannot be sent."""
     import torch
 
     tensors = {}
-    for name, value in pairs:
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError("its tensors need their names, as from state_dict() or named_parameters()")
+        name, value = pair
         if not isinstance(name, str) or name in tensors:
             raise ValueError(f"each name must be a string and stand once, unlike {name!r}")
         if isinstance(value, np.ndarray) and value.dtype.name in ITEM_BYTES:

@@ -13,13 +13,22 @@ from calotype.weight_update import SentTensor, WeightUpdate
 _ALIGNMENT = 64
 
 
+def first_with_nan(tensors: Mapping[str, Tensor]) -> str | None:
+    """It first waits for all streams of their GPUs, since any may still be writing them."""
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
+    return next((name for name, tensor in tensors.items() if tensor.numel() and tensor.amax().isnan()), None)
+
+
 def describe(tensors: Mapping[str, Tensor]) -> dict[str, SentTensor]:
     """Nothing is copied yet. A CUDA tensor is shared as it is, for as long as its description lives."""
     described = {}
     offset = 0
     for name, tensor in tensors.items():
         if tensor.is_cuda and tensor.numel() and cuda.works(tensor.device):
-            described[name] = SentTensor(dtype_name(tensor), tuple(tensor.shape), 0, cuda.export(tensor.contiguous()))
+            described[name] = SentTensor(
+                dtype_name(tensor), tuple(tensor.shape), 0, cuda.export(_alias(tensor.contiguous()))
+            )
         else:
             described[name] = SentTensor(dtype_name(tensor), tuple(tensor.shape), offset)
             offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
@@ -43,6 +52,11 @@ def attach(update: WeightUpdate) -> dict[str, Tensor]:
         name: _view(content, sent) if sent.on_gpu is None else attach_tensor(sent.on_gpu)
         for name, sent in update.tensors.items()
     }
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory in a storage of its own. Torch keeps a record of each sharing for as long as a storage lives."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _view(content: Tensor, sent: SentTensor) -> Tensor:

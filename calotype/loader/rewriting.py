@@ -10,7 +10,6 @@ from torch import nn
 
 from calotype.config import is_encoder
 from calotype.errors import InvalidRequestError
-from calotype.inputs.checkpoint import Checkpoint
 from calotype.layers.linear import LinearPart, WeightSlice, weight_slices
 from calotype.layers.packing import FP8, INT8
 from calotype.layers.quant import PackedLinear
@@ -41,13 +40,6 @@ class _Band(NamedTuple):
 _Target = WeightSlice | _Band
 
 
-class _OpenWeights(Weights):
-    """Its `files` are set afterwards."""
-
-    def _open(self, checkpoint: Checkpoint, component: str) -> None:
-        pass
-
-
 class Rewrite:
     """Made only if `files` suit the model. It holds views of the weights, which must not move before `write`.
 
@@ -58,10 +50,9 @@ class Rewrite:
     def __init__(self, loader: Loader, model: nn.Module, files: ComponentFiles, device: torch.device) -> None:
         self._loader = loader
         self._files = files
-        self._weights = _OpenWeights(
-            loader.checkpoint, files.component, device, loader.dtype, loader.shard_group, loader.quantiser
+        self._weights = Weights(
+            loader.checkpoint, files.component, device, loader.dtype, loader.shard_group, loader.quantiser, files=files
         )
-        self._weights.files = files
         self._targets: dict[str, list[_Target]] = {}
         targets = _own_targets(model) if isinstance(model, Transformer) else _stock_targets(model)
         for held_as, target in targets:
@@ -71,7 +62,7 @@ class Rewrite:
         self.names: dict[str, str] = {}
         self._unused = []
         for given in files.shapes:
-            if (name := own_names.find(given)) is None:
+            if (name := _find(own_names, given)) is None:
                 self._unused.append(given)
             elif self.names.setdefault(name, given) != given:
                 raise InvalidRequestError(f"{files.where} has {name} twice, as {self.names[name]} and as {given}")
@@ -86,7 +77,7 @@ class Rewrite:
             left_out = self._loader.stock_loader(files.component).tensor_shapes()
         known = OwnNames(left_out)
         for given in self._unused:
-            if name := known.find(given):
+            if name := _find(known, given):
                 self._check_shape(given, left_out[name])
             elif not files.table.is_leftover(given):
                 raise self._unknown(given)
@@ -133,11 +124,17 @@ class Rewrite:
         files = self._files
         hint = resemblance(files.stored.headers)
         if any(".lora_" in name or ".base_layer." in name for name in files.shapes):
-            hint = "; these are the names of a LoRA, so merge it first, or pass its tensors as a request's lora"
+            hint = "; these are the names of a LoRA: pass it as a request's lora, or merge it and unload its layers"
         elif near := difflib.get_close_matches(given, self._targets, n=1):
             hint = f"; did you mean {near[0]!r}?"
         stored = files.stored_name(given)
         return InvalidRequestError(f"{files.where} has {stored!r}, which the {files.component} lacks{hint}")
+
+
+def _find(names: OwnNames, given: str) -> str | None:
+    """Only a layer's name may be spelt in another way, because its weight is looked up by the suffix."""
+    name = names.find(given)
+    return name if name and name.rpartition(".")[2] == given.rpartition(".")[2] else None
 
 
 def _own_targets(model: Transformer) -> Iterator[tuple[str, _Target]]:

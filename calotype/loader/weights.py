@@ -29,6 +29,7 @@ class Weights:
     """One component's tensors. Every read states the shape it expects, and `finish` refuses any left unread.
 
     Column and row layers are quantised as the `quantiser` says. The layers named in `offloaded` go to the host.
+    Any `files` take the place of the checkpoint's.
     """
 
     files: ComponentFiles
@@ -43,6 +44,7 @@ class Weights:
         group: ShardGroup,
         quantiser: Quantiser | None = None,
         offloaded: Collection[str] = (),
+        files: ComponentFiles | None = None,
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -52,7 +54,10 @@ class Weights:
         self._quantiser = quantiser or Quantiser()
         self._offloaded = offloaded
         self._unread: set[str] = set()
-        self._open(checkpoint, component)
+        if files is None:
+            self._open(checkpoint, component)
+        else:
+            self.files = files
 
     def _open(self, checkpoint: Checkpoint, component: str) -> None:
         quantisation = checkpoint.config(component).get("quantization_config")

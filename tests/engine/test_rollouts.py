@@ -98,6 +98,13 @@ def test_each_output_is_that_of_its_seed_with_or_without_the_trajectory(client):
     assert_close(second.images[0], both.images[1])
 
 
+def test_the_steps_noise_is_the_same_with_given_latents_and_unlike_them(client):
+    first = client.generate(**CALL).trajectory
+    again = client.generate(**CALL, latents=first.latents[:, 0], noisy_steps=range(4)).trajectory
+    assert_same_trajectory(again, first)
+    assert again.latents[:, 1].std() < 1.2
+
+
 def test_without_noise_it_is_the_ordinary_picture(client, qwen):
     ordinary = client.generate("a fox", seed=3, **SMALL | {"output_type": "latent"}).images
     for arguments in ({"noise_level": 0}, {"noise_level": 0, "noisy_steps": (0, 2)}, {}):
@@ -181,16 +188,20 @@ def test_a_lora_may_be_a_dict_of_tensors(calm, qwen, tmp_path):
     for entry in ((tensors, 0.5), {"path": arrays, "scale": 0.5}):
         assert_close(calm.generate(**call, lora=[entry, files[0]]).images, expected)
 
+    alphas = {name.replace("lora_A.weight", "alpha"): 2 for name in tensors if "lora_A" in name}
+    assert_close(calm.generate(**call, lora=[tensors | alphas, files[0]]).images, expected)
+
     with pytest.raises(InvalidRequestError, match="given as tensors; pass them again"):
         calm.generate("a fox", **first.settings)
     with pytest.raises(InvalidRequestError, match=r"cannot use the LoRA tensors:\w+: .*lacks the factor"):
         calm.generate(**call, lora=dict(list(tensors.items())[:1]))
     with pytest.raises(InvalidRequestError, match="alpha must be a whole, dense tensor"):
-        calm.generate(**call, lora=tensors | {"alpha": 4})
+        calm.generate(**call, lora=tensors | {"alpha": "four"})
     calm.collective_rpc("forget_loras")
 
 
 def test_a_collective_call_takes_and_returns_tensors(calm):
+    held_before = len(shared_memory_of("self"))
     tensor = torch.randn(3, 5).bfloat16().T
     array = np.arange(6, dtype=np.int16).reshape(2, 3)
     large = torch.ones(calm.info.config.max_message_bytes, dtype=torch.int16)
@@ -203,7 +214,15 @@ def test_a_collective_call_takes_and_returns_tensors(calm):
     for unsendable in (torch.eye(2).to_sparse(), np.array([None]), torch.zeros(2, dtype=torch.complex64)):
         with pytest.raises(ValueError, match="be sent"):
             calm.collective_rpc("echo_unlogged", args=[unsendable])
-    eventually(lambda: not shared_memory_of("self"))
+    with pytest.raises(ValueError, match=r"args=\[tensor\]"):
+        calm.collective_rpc("echo_unlogged", args=tensor)
+    with steering.hold("step") as gate:
+        job = calm.submit("in the way", **SMALL)
+        gate.wait()
+        with pytest.raises(TimeoutError):
+            calm.collective_rpc("echo_unlogged", timeout=0.1, args=[tensor])
+    job.result(PATIENCE)
+    eventually(lambda: len(shared_memory_of("self")) <= held_before)
 
 
 def test_trajectories_count_against_the_limit_and_outlast_a_restart(qwen):

@@ -55,3 +55,15 @@ def test_a_request_gets_one_retry_however_it_ran_out_of_memory():
     assert (retry.scheduled_request_ids, retry.kv_pool_pages) == (["a"], 1)
     bench.answer(retry, ran_out())
     assert bench.tracker.wait().error == "no memory"
+
+
+def test_a_video_that_has_sent_chunks_does_not_go_on_with_other_weights():
+    bench = Bench()
+    bench.tracker.on_step(9, DiffusionOutput(media=mock.Mock()))
+    bench.router.hold_back({None})
+    bench.router.gate.begin_closing()
+    assert bench.router.gate.try_close()
+    bench.router.gate.version += 1
+    bench.router.open_gate()
+    bench.router.hold_back(set())
+    assert "the weights have changed" in bench.tracker.wait().error

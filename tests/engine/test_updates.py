@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -36,7 +37,7 @@ from tests.support import (
 from tests.support.checkpoints import example_call
 from tests.support.families import first_call
 from tests.support.files import in_makers_layout, saved, weights_of
-from tests.support.loras import lora_oracle, make_lora
+from tests.support.loras import make_lora
 from tests.support.quantising import psnr, quantise_by_hand, saved_as_gguf
 from tests.support.rollouts import NOISY, assert_trajectory_matches, nudge, trained
 
@@ -133,7 +134,9 @@ class TestOnOneEngine:
             f"has {OUTPUT} of shape (3,), where the transformer has": {OUTPUT: torch.zeros(3)},
             "integers": {OUTPUT: good[OUTPUT].int()},
             "these are the names of a LoRA": {"proj_out.lora_A.weight": torch.zeros(4, 8)},
-            f"has {OUTPUT} twice": {"proj_out_weight": good[OUTPUT]},
+            f"has {OUTPUT} twice": {f"model.{OUTPUT}": good[OUTPUT]},
+            "has 'proj_out_weight', which": {"proj_out_weight": good[OUTPUT]},
+            f"NaN in {OUTPUT}": {OUTPUT: good[OUTPUT].index_fill(1, torch.tensor(5), torch.nan)},
             "must be a whole, dense tensor": {OUTPUT: good[OUTPUT].to("meta")},
             "is of type complex64": {OUTPUT: good[OUTPUT].cfloat()},
             "each name must be a string": {5: good[OUTPUT]},
@@ -142,6 +145,8 @@ class TestOnOneEngine:
         sources |= {
             "source holds no tensors": {},
             "such as a model's state_dict()": stock(qwen).transformer,
+            "need their names": stock(qwen).transformer.parameters(),
+            "in the same memory": ((name, good[OUTPUT]) for name in (OUTPUT, "img_in.weight")),
             "No such file": tmp_path / "missing",
             "damaged or no safetensors file": tmp_path / "cut.safetensors",
             "which the transformer lacks": qwen / "vae",
@@ -173,6 +178,7 @@ class TestOnOneEngine:
         client.update_weights(saved(nudge(pipeline.transformer, 1), tmp_path / "all.safetensors"))
         client.update_weights(nudge(pipeline.transformer, 2, "blocks"))
         client.update_weights(nudge(pipeline.text_encoder, 3), "text_encoder")
+        os.link(tmp_path / "all.safetensors", tmp_path / "best.safetensors")
         client.sleep()
         version = client.update_weights(nudge(pipeline.transformer, 4, "attn"))
         client.wake_up()
@@ -180,14 +186,34 @@ class TestOnOneEngine:
         kill_worker(client)
         assert assert_gives(client, pipeline).weights_version == version
 
-    def test_a_lora_applies_to_the_new_weights(self, client, qwen, tmp_path):
-        lora = make_lora(qwen, tmp_path / "lora.safetensors")
-        before = client.generate(**CALL, lora=lora)
-        assert_close(before.images, lora_oracle(qwen, lora, **CALL))
+    def test_a_dora_is_made_anew_of_the_new_weights(self, client, qwen):
         pipeline = load_stock(qwen)
-        client.update_weights(nudge(pipeline.transformer, 1))
-        pipeline.load_lora_weights(lora)
-        assert_close(client.generate(**CALL, lora=lora).images, oracle(pipeline, **CALL))
+        config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["to_v"], use_dora=True, init_lora_weights=False)
+        pipeline.transformer.add_adapter(config)
+        dora = peft.get_peft_model_state_dict(pipeline.transformer)
+        assert_close(client.generate(**CALL, lora=dora).images, oracle(pipeline, **CALL))
+        bases = nudge(pipeline.transformer, 1, "base_layer")
+        client.update_weights({name.replace(".base_layer", ""): base.mul_(2) for name, base in bases.items()})
+        assert_close(client.generate(**CALL, lora=dora).images, oracle(pipeline, **CALL))
+
+    def test_an_urgent_request_passes_a_backlog_of_its_own_size(self, client, qwen):
+        call = LONG | {"num_inference_steps": 300, "height": 128, "width": 128}
+        backlog = [client.submit("backlog", **call, num_images_per_prompt=2) for _ in range(10)]
+        update = begin_in_background(client, qwen)
+        urgent = client.submit("urgent", **call, num_images_per_prompt=2, priority=1)
+        next(iter(urgent))
+        assert not update.done() and not backlog[-1].done()
+        steering.abort(client, urgent, *backlog)
+        update.result(PATIENCE)
+
+    def test_a_file_that_changes_while_its_update_waits_changes_nothing(self, client, qwen, tmp_path):
+        running = client.submit("long", **LONG | {"height": 512, "width": 512})
+        update = begin_in_background(client, saved(trained(qwen, 1)[1], tmp_path / "new.safetensors"))
+        (tmp_path / "new.safetensors").unlink()
+        running.abort()
+        with pytest.raises(InvalidRequestError, match="has changed or gone"):
+            update.result(PATIENCE)
+        assert_gives(client, stock(qwen))
 
     def test_earlier_requests_finish_first_and_only_short_ones_pass(self, client, qwen):
         pipeline, tensors = trained(qwen, 1)
@@ -407,8 +433,9 @@ def test_tensors_that_workers_read_in_place_cannot_outlast_a_restart_until_they_
     with steering.start(qwen) as client:
         update_in_place(tensors)
         assert_gives(client, pipeline)
-        assert not engines_memory(client)
+        assert not engines_memory(client) and not client.stats()["can_restart"]
         client.update_weights(tensors)
+        assert client.stats()["can_restart"]
         kill_worker(client)
         assert_gives(client, pipeline)
         update_in_place({OUTPUT: tensors[OUTPUT]})
@@ -417,3 +444,39 @@ def test_tensors_that_workers_read_in_place_cannot_outlast_a_restart_until_they_
             os.kill(gate.wait(), signal.SIGKILL)
         with pytest.raises(EngineDeadError, match="cannot get the current weights: they were given as CUDA tensors"):
             job.result(PATIENCE)
+
+
+@full
+def test_a_replica_that_started_during_an_abandoned_update_is_given_up_and_the_other_serves(qwen):
+    pipeline, tensors = trained(qwen, 1)
+    with steering.start(qwen, data_parallel_size=2) as client:
+        client.update_weights(tensors)
+        with OutgoingUpdate(client._connection, tensors, "transformer") as abandoned:
+            abandoned.begin().result(PATIENCE)
+            kill_worker(client, rank=1)
+            eventually(lambda: client.stats()["replicas_ready"] == 2, PATIENCE)
+        for result in client.generate([CALL["prompt"]] * 6, seed=0, **SMALL):
+            assert_close(result.images, oracle(pipeline, **CALL))
+        assert client.collective_rpc("ping") == [0, None]
+
+
+@full
+def test_a_worker_that_is_starting_keeps_the_copy_that_it_reads(qwen):
+    with steering.start(qwen) as client:
+        client.update_weights(trained(qwen, 1)[1])
+        with OutgoingUpdate(client._connection, qwen, "transformer") as update:
+            update.begin().result(PATIENCE)
+            with steering.hold("load") as gate:
+                kill_worker(client)
+                gate.wait()
+                version = update.commit()
+                client.stats()
+        assert version.result(PATIENCE) == 2 and client.stats()["restarts"] == 1
+        assert_gives(client, stock(qwen))
+
+
+def test_an_alias_shares_its_memory_but_not_its_storage():
+    tensor = torch.arange(12.0)[2:8].view(2, 3)
+    alias = weights._alias(tensor)
+    assert alias.data_ptr() == tensor.data_ptr() and torch.equal(alias, tensor)
+    assert alias.untyped_storage()._cdata != tensor.untyped_storage()._cdata

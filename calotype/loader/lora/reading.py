@@ -89,7 +89,7 @@ def _list_layers(stored: StoredTensors, components: Collection[str]) -> list[Fil
     layers, _ = group_keys(stored.headers, components)
     whole = {layer: layer.keys["replacement"] for layer in layers if "replacement" in layer.keys}
     if whole and all(layer.keys.keys() == {"replacement"} for layer in layers):
-        complaint = "it holds a model's own weights and no LoRA; pass it in the option components"
+        complaint = "it holds a model's own weights and no LoRA; pass it in the option components, or to update_weights"
         raise ValueError(complaint + resemblance(stored.headers))
     for layer, key in whole.items():
         if len(stored.headers[key].shape) != 1:  # only a norm can be replaced

@@ -22,7 +22,7 @@ from calotype.loader.lora.converter import Converter
 from calotype.loader.solvers import begin_at, follows_flow, take_step
 from calotype.memory.graphs import GraphCache
 from calotype.models.base.autoencoder import private_copy
-from calotype.models.base.noisy_euler import NoisyEuler
+from calotype.models.base.noisy_euler import NoisyEuler, step_generator
 from calotype.models.base.state import DiffusionRequestState
 from calotype.models.base.uploads import to_device
 from calotype.outputs import MediaKind
@@ -321,7 +321,8 @@ def _rollout_solver(state: DiffusionRequestState, rollout: Rollout) -> Any:
     if not rollout.noise_level:
         return state.scheduler
     start, stop = (state.sampling.step_index + step for step in rollout.noisy_steps)
-    return NoisyEuler(state.scheduler, rollout.noise_level, range(start, stop), state.warn)
+    generators = [step_generator(seed, state.chunk_index) for seed in state.sampling.seeds]
+    return NoisyEuler(state.scheduler, rollout.noise_level, range(start, stop), generators, state.warn)
 
 
 def remembered(cache: LRUCache[Hashable, Tensor], key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

@@ -8,16 +8,29 @@ import torch
 from torch import Tensor
 
 from calotype.errors import InvalidRequestError
+from calotype.inputs.hashing import digest
 from calotype.models.base.uploads import to_device
 
 _NEARLY_ONE = 1 - 1e-5  # UniPC starts just below 1, for the sake of its logarithms
 _USUAL_DEVIATIONS = 5  # times the noise level
 
 
+def step_generator(seed: int, chunk: int = 0) -> torch.Generator:
+    """Apart from the seed's own stream, with which a caller may have drawn the `latents` that it passes."""
+    return torch.Generator("cpu").manual_seed(int.from_bytes(digest("noisy steps", seed, chunk)[:8]))
+
+
 class NoisyEuler:
     """Takes the place of a `solver` whose schedule is set. Outside `noisy_steps` it is plain Euler."""
 
-    def __init__(self, solver: Any, noise_level: float, noisy_steps: range, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        solver: Any,
+        noise_level: float,
+        noisy_steps: range,
+        generators: Sequence[torch.Generator],
+        warn: Callable[[str], None],
+    ) -> None:
         self.config = solver.config
         self.timesteps = solver.timesteps
         self.sigmas = solver.sigmas.clone()
@@ -26,6 +39,7 @@ class NoisyEuler:
         self._sigmas: list[float] = self.sigmas.tolist()
         self._noise_level = noise_level
         self._noisy_steps = noisy_steps
+        self._generators = generators
         self._index = 0
         if any(self._sigmas[index + 1] >= self._sigmas[index] for index in noisy_steps):
             raise InvalidRequestError("noise_level needs sigmas that fall at every one of the noisy_steps")
@@ -39,13 +53,11 @@ class NoisyEuler:
     def set_begin_index(self, index: int) -> None:
         self._index = index
 
-    def step(
-        self, velocity: Tensor, timestep: Any, latents: Tensor, generator: Sequence[torch.Generator], return_dict: bool
-    ) -> tuple[Tensor]:
+    def step(self, velocity: Tensor, timestep: Any, latents: Tensor, return_dict: bool) -> tuple[Tensor]:
         """As a solver of diffusers is called. Each output's noise is drawn on the CPU, so the seed alone fixes it."""
         stepped = self._mean(self._index, latents, velocity)
         if self._index in self._noisy_steps:
-            noise = torch.stack([torch.randn(latents.shape[1:], generator=own) for own in generator])
+            noise = torch.stack([torch.randn(latents.shape[1:], generator=own) for own in self._generators])
             stepped.add_(to_device(noise, latents.device), alpha=self._deviation(self._index))
         self._index += 1
         return (stepped.to(latents.dtype),)
