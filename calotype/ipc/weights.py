@@ -26,9 +26,8 @@ def describe(tensors: Mapping[str, Tensor]) -> dict[str, SentTensor]:
     offset = 0
     for name, tensor in tensors.items():
         if tensor.is_cuda and tensor.numel() and cuda.works(tensor.device):
-            described[name] = SentTensor(
-                dtype_name(tensor), tuple(tensor.shape), 0, cuda.export(_alias(tensor.contiguous()))
-            )
+            handle = cuda.export(_alias(tensor.contiguous()))
+            described[name] = SentTensor(handle.dtype, handle.shape, on_gpu=handle)
         else:
             described[name] = SentTensor(dtype_name(tensor), tuple(tensor.shape), offset)
             offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT

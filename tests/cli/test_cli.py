@@ -76,6 +76,7 @@ def test_an_edit_replaces_a_file_only_when_told_to(tmp_path):
         (["generate", "demo", "x", "--max-num-seqs", "0"], 1, "max_num_seqs must be a positive integer"),
         (["generate", "demo", "x", "--steps", "many"], 2, "'many' is not a positive integer"),
         (["generate", "demo", "x", "-n", "0"], 2, "argument -n: '0' is not a positive integer"),
+        (["generate", "demo", "x", "--set", "return_trajectory=true"], 1, "a trajectory cannot be saved"),
         (["paint"], 2, "invalid choice"),
         pytest.param(["generate", "demo", "x", "-q", "--height", "100"], 1, "96 and 128", marks=pytest.mark.full),
     ],

@@ -361,6 +361,7 @@ def test_a_control_lora_widens_the_model_through_the_pipelines_own_loader(tmp_pa
     with start(model) as client:
         assert_close(client.generate(**call, lora=lora).images, lora_oracle(model, lora, **call))
         assert client.generate(**call, lora=lora).warnings == []
+        assert_close(client.generate(**call, lora=tensors).images, lora_oracle(model, lora, **call))
         (warning,) = client.generate(**call, lora=saved(beyond, tmp_path / "beyond.safetensors")).warnings
         assert "blocks.7" in warning and "blocks.0" not in warning
 
