@@ -46,8 +46,8 @@ class SegmentPlanner(Planner, Generic[A]):
     shares_unevenly = True
     heads: int
     """Of keys and values, if those are fewer than of queries."""
-    text_width: int
-    """The width of `prompt_embeds`."""
+    text_width: int = 0
+    """The width of `prompt_embeds`, for a model that takes them."""
     text_layers: int | None = None
     """How many hidden states they have for each token, if those lie on an axis of their own."""
 

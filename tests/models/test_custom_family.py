@@ -51,6 +51,9 @@ def test_the_example_family_matches_diffusers(dit, examples, layout, monkeypatch
             assert_close(job.result(120).images, reference(pipeline, label, label, **arguments))
         with pytest.raises(calotype.InvalidRequestError, match="one of the model's classes"):
             client.generate("a red fox")
+        if examples == EXAMPLES:  # whose planner offers rollouts, as every `SegmentPlanner` does
+            with pytest.raises(calotype.InvalidRequestError, match="are for flow models"):
+                client.generate("goldfish", noise_level=0.7)
         assert "libtorch" not in Path(f"/proc/{client.stats()['engine_pid']}/maps").read_text()
 
 
