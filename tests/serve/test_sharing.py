@@ -107,7 +107,7 @@ def test_a_client_sees_and_aborts_only_its_own_requests(server):
     next(iter(job))
     with calotype.Client.connect(server.address, timeout=PATIENCE) as other:
         # The public API cannot even name another's request, so these are the messages that a confused client sends.
-        other._connection._post(Abort(job.id))
+        other._connection.post(Abort(job.id))
         assert other._connection.call(Control(0, "latents", job.id)).result() is None
         with pytest.raises(calotype.InvalidRequestError, match="only the client that started"):
             other.drain()
