@@ -199,8 +199,9 @@ class ClientSession:
     async def _call(self, engine: DiffusionEngine, call: Call) -> Any:
         match call:
             case Rpc(_, method, args, kwargs, timeout, rank, handles):
-                held = engine.intake.hold(handles, self._client_id)
-                args, kwargs = values.unpack([args, kwargs], [held.get(handle, handle) for handle in handles])
+                if handles:  # a call that brings none is not held to the budget
+                    held = engine.intake.hold(handles, self._client_id)
+                    args, kwargs = values.unpack([args, kwargs], [held.get(handle, handle) for handle in handles])
                 return await engine.async_collective_rpc(method, timeout, tuple(args), kwargs, rank)
             case CheckRoom(_, num_bytes, descriptors):
                 # It waits its turn behind inputs of this size, so that a client decodes no faster than they shrink.

@@ -144,6 +144,15 @@ def test_a_client_that_stops_reading_waits_alone_and_loses_nothing(engine, qwen,
         assert int(program.communicate(timeout=PATIENCE)[0]) == count
 
 
+def test_a_client_whose_results_are_uncollected_may_still_make_a_plain_collective_call(engine, monkeypatch):
+    with calotype.Client.connect(engine.address) as client:
+        monkeypatch.setattr("calotype.client.connection.handles_of", lambda output: [])  # so it releases nothing
+        with pytest.raises(calotype.QueueFullError, match="uncollected results"):
+            for _ in range(12):
+                client.generate("unread", **SMALL | {"height": 256, "width": 256, "num_inference_steps": 1})
+        assert client.collective_rpc("ping") == [0]
+
+
 def test_requests_that_are_held_back_end_with_their_client(engine):
     before = engine.stats()
     with frozen_client(engine, 12, height=256, width=256, num_inference_steps=1):

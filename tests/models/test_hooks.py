@@ -65,6 +65,8 @@ def test_own_guidance_a_refiner_and_a_stochastic_solver(options, tmp_path):
             wanted = reference(model, **call)
             assert np.abs(wanted - expected(DEV, call)).max() > 0.02
             assert_close(media(job.result(PATIENCE)), wanted)
+        traced = client.generate(**CALLS[0], return_trajectory=True)  # whose third prompt has no field
+        assert traced.trajectory.negative_prompt_embeds.shape == traced.trajectory.prompt_embeds.shape == (1, 16, 32)
         with pytest.raises(calotype.GenerationError, match="a fault in the family's guidance"):
             client.generate(**CALLS[0] | {"prompt": "doomed"})
         assert client.stats()["restarts"] == 0

@@ -28,6 +28,12 @@ from calotype.segments import Grid, Picture, Prompt, SegmentSpec, Source, Target
 
 _MOST_IN_ONE_VISIT = 10
 _SCHEDULES_PER_ENCODER_CACHE = 4  # one is as large as all the prompts together, so they are kept apart, on the host
+_RETURNED_EMBEDDINGS = (
+    "prompt_embeds",
+    "negative_prompt_embeds",
+    "pooled_prompt_embeds",
+    "negative_pooled_prompt_embeds",
+)
 
 C = TypeVar("C")
 
@@ -166,7 +172,7 @@ class SegmentFamily(NativeFamily):
                     encode = functools.partial(self.encode_picture, state, segment, pictures)
                     encoded[segment.name] = self.cached_picture(state, segment, segment.label, encode)
         if returns_embeddings:
-            state.embeddings = {name: value[None] for name, value in encoded.items() if name.endswith("prompt_embeds")}
+            state.embeddings = {name: encoded[name][None] for name in _RETURNED_EMBEDDINGS if name in encoded}
         if self.first_expert.refined_streams:
             encoded |= refine_streams(self, state, encoded)
         if state.latents is None:
