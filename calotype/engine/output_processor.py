@@ -39,7 +39,7 @@ class RequestTracker:
 
         # Its present run.
         self.replica: int | None = None
-        self.weights_version: int | None = None  # None until it has been on a replica
+        self.weights_version = 0
         self.result: DiffusionOutput | None = None  # kept until the scheduler reports the request as finished
         self._chunks_decoded = 0
 
@@ -99,7 +99,7 @@ class RequestTracker:
         output.finished = False
         output.step = step
         output.total_steps = self._total_steps
-        output.weights_version = self.weights_version or 0
+        output.weights_version = self.weights_version
         self.stream.put(output)
 
     def finish(self, output: DiffusionOutput) -> None:
@@ -118,7 +118,7 @@ class RequestTracker:
             "queue": started_at - self.accepted_at,
             "execution": now - started_at,
         }
-        output.weights_version = self.weights_version or 0
+        output.weights_version = self.weights_version
         self.request.inputs = {}  # frees their memory
         self.request.loras = ()
         self.reservation = None

@@ -17,6 +17,7 @@ import torch
 
 from calotype.handle import CudaAddress, TensorHandle
 from calotype.ipc import process
+from calotype.ipc.tensors import dtype_name
 
 # An importer decrements the counter of this name when it lets go. Torch ignores one that does not exist.
 _NO_COUNTER = b"/calotype-no-counter"
@@ -31,8 +32,7 @@ def export(tensor: torch.Tensor) -> TensorHandle:
     _counter_files.add(Path("/dev/shm", counter.decode().lstrip("/")))
     skipped = int(tensor.storage_offset()) * tensor.element_size()
     address = CudaAddress(_uuid(device), memory, size - skipped, offset + skipped, event or b"", bool(event_sync))
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    handle = TensorHandle(secrets.token_hex(8), "torch", dtype, tuple(tensor.shape), cuda=address)
+    handle = TensorHandle(secrets.token_hex(8), "torch", dtype_name(tensor), tuple(tensor.shape), cuda=address)
     _exported[handle.key] = tensor
     weakref.finalize(handle, _exported.pop, handle.key).atexit = False
     return handle

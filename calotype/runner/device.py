@@ -97,6 +97,11 @@ def take_peak_mb(device: torch.device) -> float:
     return peak / 2**20
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def release_cached_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":

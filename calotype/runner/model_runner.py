@@ -231,8 +231,7 @@ class DiffusionModelRunner:
 
     def check_device(self) -> None:
         """Follows each failed request. Some CUDA errors spoil every later call; raising them restarts the worker."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        devices.synchronize(self.device)
 
     def spare_bytes(self) -> int:
         """Device memory that the pool may take, after the heaviest usual requests have run."""

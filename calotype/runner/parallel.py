@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from calotype.config import DiffusionConfig
+from calotype.ipc.tensors import dtype_name
 from calotype.layers.attention import AttentionLayer
 
 _NO_TIMEOUT = datetime.timedelta(days=7)  # the engine watches for hangs, and can act on them
@@ -159,7 +160,7 @@ class RankGrid:
         """The leader's tensors, on every rank."""
         if self.replica.size == 1:
             return dict(tensors)
-        described = {name: (str(t.dtype).removeprefix("torch."), list(t.shape)) for name, t in tensors.items()}
+        described = {name: (dtype_name(t), list(t.shape)) for name, t in tensors.items()}
         shared = {}
         for name, (dtype, shape) in self.control.gather_values(described)[0].items():
             if self.is_leader:

@@ -12,6 +12,7 @@ from calotype.loader.components import Loader
 from calotype.loader.rewriting import Rewrite
 from calotype.loader.stored import TensorsInMemory
 from calotype.models.base.family import Family
+from calotype.runner import device as devices
 from calotype.runner.residency import Residency
 from calotype.weight_update import WeightUpdate
 
@@ -54,11 +55,11 @@ class WeightUpdater:
             self._family.release_derived()
             if (model := self._family.lora_components().get(update.component)) is not None:
                 self._residency.send_offloaded_home()
-                _wait_for(device)  # uploads may still be reading the host's copies
+                devices.synchronize(device)  # uploads may still be reading the host's copies
                 check_unchanged(update)
                 Rewrite(self._loader, model, self._open(update), device).write()
                 check_unchanged(update)
-                _wait_for(device)  # the caller may change its tensors as soon as it has the answer
+                devices.synchronize(device)  # the caller may change its tensors as soon as it has the answer
         except Exception as error:
             raise HalfUpdatedError(f"cannot apply the updated weights: {describe(error)}") from error
 
@@ -73,8 +74,3 @@ class WeightUpdater:
         except RuntimeError as error:
             raise InvalidRequestError(f"a worker cannot read the tensors ({error}); pass them on the CPU") from error
         return ComponentFiles(checkpoint, update.component, TensorsInMemory(tensors, _GIVEN_TENSORS), _GIVEN_TENSORS)
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
