@@ -65,7 +65,7 @@ class Executor:
         self.restore_socket()
         if old := self._stores.pop(replica, None):
             old.close()
-        self._stores[replica] = io.FileIO(os.memfd_create("store"))  # which needs no folder and no disk
+        self._stores[replica] = io.FileIO(memfd.anonymous_file("store"))  # which needs no folder and no disk
         for rank in range(replica * config.replica_size, (replica + 1) * config.replica_size):
             identity = f"{rank}-{next(self._serials)}"  # ZeroMQ ignores a peer that reuses one
             arguments = (str(self._listener.path), identity, str(os.getpid()), config.device, config.attention_backend)

@@ -1,5 +1,6 @@
 """Host memory behind anonymous files. Nothing has a name, so nothing outlives its processes."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -14,24 +15,42 @@ from calotype.handle import HandleKind, MemfdAddress, TensorHandle
 
 _NAME = "calotype"
 
+# Conda builds Python for an old C library, and so without `os.memfd_create` and these constants of Linux.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
+_F_SEAL_GROW = 4
+_F_SEAL_WRITE = 8
+
 
 class StaleHandleError(OSError):
     """The memory behind a handle has been released, or never was what the handle says."""
+
+
+def anonymous_file(name: str) -> int:
+    """The descriptor of a new file in memory. Its `name` shows only in /proc."""
+    descriptor = _LIBC.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return descriptor
 
 
 def create(
     kind: HandleKind, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes | memoryview] | None = None
 ) -> TensorHandle:
     """Own new memory: sealed around the bytes of `pieces`, or writable, zero and untouched."""
-    descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = anonymous_file(_NAME)
     handle = _own(descriptor, secrets.token_hex(8), kind, dtype, shape)
     os.ftruncate(descriptor, handle.nbytes)
-    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+    seals = _F_SEAL_SHRINK | _F_SEAL_GROW
     if pieces is not None:
-        seals |= fcntl.F_SEAL_WRITE
+        seals |= _F_SEAL_WRITE
         with open(descriptor, "wb", closefd=False) as file:
             file.writelines(pieces)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, seals)
     return handle
 
 

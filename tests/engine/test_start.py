@@ -146,3 +146,19 @@ def test_a_client_outlives_its_makers_thread_and_closes_over_a_hung_worker(qwen,
 def test_a_message_limit_below_a_greeting_does_not_hang_the_constructor(tmp_path):
     with pytest.raises(calotype.InvalidRequestError, match=r"model_index\.json is missing"):
         calotype.Client(tmp_path, max_message_bytes=1)
+
+
+CONDA_PYTHON = """
+import fcntl, os
+for module in (fcntl, os):
+    for name in dir(module):
+        if "SEAL" in name or name.startswith(("memfd_", "MFD_", "pidfd_")):
+            delattr(module, name)
+"""
+
+
+def test_a_python_that_was_built_for_an_old_c_library_serves(qwen, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(CONDA_PYTHON)
+    monkeypatch.syspath_prepend(tmp_path)  # which the engine and its workers inherit
+    with calotype.Client(qwen) as client:
+        assert_serves(client, qwen)

@@ -81,3 +81,12 @@ def test_memory_lives_exactly_as_long_as_an_owner():
     assert ipc.read(adopted).tolist() == [0, 1, 2]
     del adopted, successor
     assert len(shared_memory_of(os.getpid())) == before
+
+
+def test_exported_memory_is_sealed():
+    handle = ipc.export(np.arange(3))
+    with pytest.raises(PermissionError):
+        os.write(handle.memfd.fd, b"x")
+    for size in (1, 1000):
+        with pytest.raises(PermissionError):
+            os.ftruncate(handle.memfd.fd, size)
