@@ -22,8 +22,9 @@ _PLAIN_HTTP_OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
     "max_buffered_mb": (positive_number, "all uploads and unsent responses together, in MiB"),
     "max_connections": (positive_integer, "open connections, and at most half of `ulimit -n`"),
     "stall_seconds": (positive_number, "how long a caller may take over its headers, or pause in a body"),
-    "max_stored_mb": (positive_number, "the memory for pictures that are returned by URL, in MiB"),
+    "max_stored_mb": (positive_number, "the room for videos and for pictures that are returned by URL, in MiB"),
     "url_seconds": (positive_number, "how long such a picture is kept"),
+    "keep_video_seconds": (positive_number, "how long a finished video is kept"),
 }
 
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--drain-seconds", type=positive_number, default=600, metavar="N", help="how long SIGTERM waits (default: 600)"
     )
-    http = parser.add_argument_group("HTTP", "OpenAI's images API, /health and /metrics; see docs/serving.md.")
+    http = parser.add_argument_group("HTTP", "OpenAI's images and videos APIs, and a page; see docs/serving.md.")
     http.add_argument("--http", action="store_true", help="also serve HTTP; needs calotype[serve]")
     for name, (kind, meaning) in _PLAIN_HTTP_OPTIONS.items():
         http.add_argument(
@@ -45,6 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     http.add_argument("--api-key", metavar="KEY", help=f"what callers must send; better, set {KEY_VARIABLE}")
     http.add_argument("--model-name", metavar="NAME", help="the model's name for callers")
     http.add_argument("--lora", action="append", metavar="NAME=PATH", help="offer a LoRA by name; may be repeated")
+    http.add_argument("--store-dir", metavar="FOLDER", help="keep videos and URL pictures here rather than in memory")
+    http.add_argument(
+        "--cors-origin",
+        dest="cors_origins",
+        action="append",
+        metavar="ORIGIN",
+        help="let pages of this origin, or of any with '*', call the server; may be repeated",
+    )
+    http.add_argument("--open-metrics", action="store_const", const=True, help="serve /metrics without the API key")
     add_engine_options(parser)
 
 
@@ -78,7 +88,7 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def _http_options(parsed: argparse.Namespace) -> HttpOptions | None:
-    names = (*_PLAIN_HTTP_OPTIONS, "api_key", "model_name", "lora")
+    names = (*_PLAIN_HTTP_OPTIONS, "api_key", "model_name", "lora", "store_dir", "cors_origins", "open_metrics")
     given = {name: value for name in names if (value := vars(parsed)[name]) is not None}
     if not parsed.http:
         if given:

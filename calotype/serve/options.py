@@ -1,6 +1,6 @@
 """What an operator can set about the HTTP server."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 MIB = 2**20
@@ -21,3 +21,7 @@ class HttpOptions:
     max_buffered_mb: float = 2048
     max_connections: int = 4096
     stall_seconds: float = 30
+    store_dir: str | None = None
+    keep_video_seconds: float = 86_400
+    cors_origins: Sequence[str] = ()
+    open_metrics: bool = False
