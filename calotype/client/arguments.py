@@ -134,6 +134,12 @@ def to_plain(name: str, value: Any, depth: int = 0) -> Any:
     raise InvalidRequestError(f"{name} cannot be a {type(value).__name__}; pass numbers, strings, lists or tensors")
 
 
+def picture_arguments(info: ModelInfo) -> list[str]:
+    """Those that take a picture, or a list of them."""
+    named = (*info.picture_names, *info.video_names)
+    return [name for name in info.arguments if name in named or (_names_pictures(name) and name not in info.defaults)]
+
+
 def _names_pictures(name: str) -> bool:
     return name.removesuffix("s").rpartition("_")[2] == "image"
 

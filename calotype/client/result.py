@@ -82,9 +82,7 @@ class Result:
                 settings = self.settings | {"seed": self.seeds[index], "num_outputs_per_prompt": 1}
                 content = files.encode_picture(_as_picture(self.images[index]), target.suffix, self.prompt, settings)
             elif kind == "frames":
-                frames = [_as_picture(frame) for frame in self.frames[index]]
-                sound = None if self.audios is None else self._sound(index)
-                content = files.encode_video(frames, fps or self.rate or files.USUAL_FPS, sound)
+                content = as_mp4(self, index, fps)
             else:
                 content = files.encode_audio(self._sound(index))
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -116,6 +114,12 @@ class Result:
             raise InvalidRequestError("this pipeline states no sampling rate; write result.audios yourself")
         samples = np.atleast_2d(_as_array(self.audios[index]))
         return files.Sound(np.nan_to_num(samples).clip(-1, 1), int(rate))
+
+
+def as_mp4(result: Result, index: int, fps: float | None = None) -> bytes:
+    frames = [_as_picture(frame) for frame in result.frames[index]]
+    sound = None if result.audios is None else result._sound(index)
+    return files.encode_video(frames, fps or result.rate or files.USUAL_FPS, sound)
 
 
 def to_pictures(pixels: np.ndarray) -> list[Any]:

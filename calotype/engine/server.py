@@ -121,6 +121,10 @@ class EngineServer:
             planner.default_steps(),
             tuple(sorted(planner.picture_names)),
             tuple(sorted(planner.video_names)),
+            planner.plain_defaults(),
+            planner.frame_rate,
+            planner.frame_multiple,
+            has_alpha=planner.color_format == "RGBA",
         )
         self._announce(Welcome(info))
         cause = await asyncio.shield(asyncio.wrap_future(engine.ended))

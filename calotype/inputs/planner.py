@@ -76,6 +76,8 @@ class Planner(Capabilities, ABC):
     """Inputs that take pictures. The client knows those that are named like `image` without being told."""
     video_names: frozenset[str] = frozenset()
     """The inputs that take a list with one entry for each frame."""
+    frame_rate: float | None = None
+    frame_multiple = 1
 
     supports_step_execution = True
     supports_request_batch = True
@@ -192,6 +194,10 @@ class Planner(Capabilities, ABC):
         """The steps of a request that names no schedule, if the pipeline says."""
         values = self._settle({})
         return len(values.get("sigmas") or ()) or values.get("num_inference_steps")
+
+    def plain_defaults(self) -> dict[str, Any]:
+        """Each argument that is no picture or tensor, with its default."""
+        return self._settle({})
 
     def argument_names(self) -> list[str]:
         return sorted({*self.all_parameters(), *self.input_names, self.outputs_argument, "priority"})

@@ -74,6 +74,7 @@ class SegmentPlanner(Planner, Generic[A]):
 
     def adopt_report(self, report: Mapping[str, Any]) -> None:
         super().adopt_report(report)
+        self.frame_rate = report.get("frame_rate")
         text = math.prod(self._token_shape) * report["bytes_per_value"]
         self._token_bytes = TokenBytes(report["bytes_per_latent_token"], text)
 

@@ -1,7 +1,7 @@
 """Every message, grouped by receiver, and the envelope that carries it: msgpack `[version, {type, ...}]`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -135,6 +135,8 @@ class ModelInfo:
     """The loaded model: its diffusers pipeline, what it makes, the arguments it takes, and the engine's options.
 
     `picture_names` take pictures, whatever they are called. `video_names` take a video or a list of frames.
+    `defaults` has every plain argument, with None where the default depends on the request. A video of the usual
+    `frame_rate` has a multiple of `frame_multiple` frames, plus one. `has_alpha` is for a model with transparency.
     """
 
     pipeline: str
@@ -145,6 +147,10 @@ class ModelInfo:
     default_steps: int | None
     picture_names: tuple[str, ...] = ()
     video_names: tuple[str, ...] = ()
+    defaults: dict[str, Any] = field(default_factory=dict, hash=False)
+    frame_rate: float | None = None
+    frame_multiple: int = 1
+    has_alpha: bool = False
 
 
 class Welcome(Message):

@@ -1,10 +1,11 @@
 """The routes. They run behind the `Middleware`."""
 
-import asyncio
+import secrets
 import time
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Form, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Form, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,94 +13,174 @@ from starlette.exceptions import HTTPException
 
 from calotype import __version__
 from calotype.errors import CalotypeError
-from calotype.logs import get_logger
-from calotype.serve import errors, replies
-from calotype.serve.arguments import to_arguments
-from calotype.serve.errors import ApiError
+from calotype.serve import errors, replies, schema
+from calotype.serve.arguments import frame_rate, image_arguments, video_arguments
+from calotype.serve.errors import UPLOAD_ONLY, ApiError
 from calotype.serve.metrics import Metrics
-from calotype.serve.middleware import EDITS, FILES, HEALTH, RequestContext
+from calotype.serve.middleware import EDITS, FILES, HEALTH, LIVE, METRICS, PAGE, VIDEOS, context_of
+from calotype.serve.models import ServedModel, size_of
 from calotype.serve.options import HttpOptions
-from calotype.serve.schema import Edit, ErrorBody, Generation, Health, ImageRequest, Images, Model, Models
 from calotype.serve.service import Service
-from calotype.serve.store import Store
-
-logger = get_logger(__name__)
+from calotype.serve.store import PICTURE, Store, TooLargeError
+from calotype.serve.videos import VARIANTS, Videos, seconds_of
 
 _Documented = dict[int | str, dict[str, Any]]
-_ERRORS: _Documented = {"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}}
-_PICTURES: _Documented = {200: {"model": Images, "content": {"text/event-stream": {}}}}
+_ERRORS: _Documented = {"4XX": {"model": schema.ErrorBody}, "5XX": {"model": schema.ErrorBody}}
+_PICTURES: _Documented = {200: {"model": schema.Images, "content": {"text/event-stream": {}}}}
+_MULTIPART = Form(media_type="multipart/form-data")
+_NO_STORE = {"Cache-Control": "no-store"}
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_POLL_HEADERS = _NO_STORE | {"openai-poll-after-ms": "500"}
+_PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
-def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metrics) -> FastAPI:
+def make_app(service: Service, options: HttpOptions, store: Store, videos: Videos, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="Calotype", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
-    model = Model(id=options.model_name, created=int(time.time()), loras=list(options.loras))
-
-    def explain(request: Request, error: Exception) -> ApiError:
-        return errors.explain(error, _context(request).id, options.loras)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return explain(request, error).as_response()
+        return errors.explain(error, context_of(request.scope).id, options.loras).as_response()
 
-    for kind in (HTTPException, RequestValidationError, CalotypeError, Exception):
+    for kind in (HTTPException, RequestValidationError, CalotypeError, OSError, Exception):
         app.add_exception_handler(kind, refuse)
 
-    def check_model(name: str | None) -> None:
-        if name not in (None, model.id):
-            raise ApiError(404, f"this server's model is {model.id!r}", param="model", code="model_not_found")
-
-    async def make_pictures(request: Request, body: ImageRequest) -> Response:
-        def publish(contents: list[bytes]) -> list[str]:
-            return [str(request.url_for("picture", name=name)) for name in store.put(contents, body.output_format)]
-
-        check_model(body.model)
-        state, _ = await service.look()
-        if state not in ("ready", "restarting"):  # a request waits out a restart, as those before it do
-            raise errors.unavailable(state)
-        arguments = await asyncio.to_thread(to_arguments, body, service.client.info, options.loras)
-        job = _context(request).job = await service.client.submit(body.prompt, **arguments)
-        await request.close()  # the uploads need not stay while the job waits
-        for label in filter(None, (body.user, body.safety_identifier)):
-            logger.info("request %s is for user %r", job.id, label[:200])
-        if body.stream:
-            events = replies.events(job, body, options, lambda error: explain(request, error))
-            return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
-        return Response(await replies.whole(job, body, options, publish), media_type="application/json")
-
-    @app.post("/v1/images/generations", responses=_PICTURES)
-    async def generate(request: Request, body: Generation) -> Response:
-        return await make_pictures(request, body)
-
-    @app.post(EDITS, responses=_PICTURES)
-    async def edit(request: Request, body: Annotated[Edit, Form(media_type="multipart/form-data")]) -> Response:
-        return await make_pictures(request, body)
-
-    @app.get(FILES + "{name}", response_class=Response, responses={200: {"content": {"image/*": {}}}})
-    async def picture(name: str) -> Response:
-        media_type = f"image/{name.rpartition('.')[2]}"
-        return Response(store.fetch(name), media_type=media_type, headers={"Cache-Control": "no-store"})
-
-    @app.get("/v1/models")
-    async def list_models() -> Models:
-        return Models(data=[model])
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Model:
-        check_model(name)
-        return model
-
-    @app.get(HEALTH, responses={503: {"model": Health}})
-    async def health(response: Response) -> Health:
-        state, _ = await service.look()
-        response.status_code = 200 if state == "ready" else 503
-        return Health(status=state)
-
-    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def prometheus() -> Response:
-        return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
+    model = ServedModel(service, options)
+    _add_images(app.router, model, options, store)
+    _add_videos(app.router, model, videos)
+    _add_status(app.router, model, service, metrics)
+    _add_page(app.router)
     return app
 
 
-def _context(request: Request) -> RequestContext:
-    return request.scope["calotype.context"]
+def _add_images(router: APIRouter, model: ServedModel, options: HttpOptions, store: Store) -> None:
+    async def make_pictures(request: Request, body: schema.ImageRequest) -> Response:
+        async def publish(contents: list[bytes]) -> list[str]:
+            named = {f"{secrets.token_urlsafe(24)}.{body.output_format}": content for content in contents}
+            try:
+                await store.add({PICTURE + name: {"picture": content} for name, content in named.items()})
+            except TooLargeError as error:
+                raise ApiError(400, f"the pictures take {error}; ask for b64_json", param="response_format") from None
+            return [str(request.url_for("picture", name=name)) for name in named]
+
+        context = context_of(request.scope)
+        job, _ = await model.submit(body, image_arguments)
+        context.own(job)
+        await request.close()  # the uploads need not stay while the job waits
+        if body.stream:
+            events = replies.events(job, body, options, lambda error: errors.explain(error, context.id, options.loras))
+            return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
+        return Response(await replies.whole(job, body, options, publish), media_type="application/json")
+
+    @router.post("/v1/images/generations", responses=_PICTURES)
+    async def generate(request: Request, body: schema.Generation) -> Response:
+        return await make_pictures(request, body)
+
+    @router.post(EDITS, responses=_PICTURES, dependencies=[Depends(_require_form)])
+    async def edit(request: Request, body: Annotated[schema.Edit, _MULTIPART]) -> Response:
+        return await make_pictures(request, body)
+
+    @router.get(FILES + "{name}", response_class=Response, responses={200: {"content": {"image/*": {}}}})
+    async def picture(name: str) -> Response:
+        with errors.as_not_found("picture"):
+            stored = await store.read(PICTURE + name, "picture")
+        store.mark_fetched(PICTURE + name)
+        return Response(stored.content, media_type=f"image/{name.rpartition('.')[2]}", headers=_NO_STORE)
+
+
+def _add_videos(router: APIRouter, model: ServedModel, videos: Videos) -> None:
+    @router.post(VIDEOS, dependencies=[Depends(_require_form)])
+    async def create_video(request: Request, body: Annotated[schema.VideoRequest, _MULTIPART]) -> schema.Video:
+        job, given = await model.submit(body, video_arguments)
+        context_of(request.scope).job_id = job.id
+        arguments = model.info.defaults | given
+        frames = arguments.get("num_frames")
+        video = schema.Video(
+            id=videos.new_id(),
+            model=model.name,
+            prompt=body.prompt,
+            size=size_of(arguments),
+            seconds=seconds_of(frames, frame_rate(arguments, model.info)) if frames else "auto",
+            created_at=int(time.time()),
+            seed=arguments.get("seed"),
+        )
+        await videos.start(video, job)
+        return video
+
+    @router.get(VIDEOS)
+    async def list_videos(
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=0, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> schema.VideoPage:
+        return await videos.page(after, limit, order)
+
+    @router.get(VIDEOS + "/{video_id}")
+    async def retrieve_video(video_id: str, response: Response) -> schema.Video:
+        response.headers.update(_POLL_HEADERS)
+        return await videos.retrieve(video_id)
+
+    @router.delete(VIDEOS + "/{video_id}")
+    async def delete_video(video_id: str) -> schema.DeletedVideo:
+        await videos.delete(video_id)
+        return schema.DeletedVideo(id=video_id)
+
+    documented: _Documented = {200: {"content": {media_type: {} for _, media_type in VARIANTS.values()}}}
+
+    @router.get(VIDEOS + "/{video_id}/content", response_class=Response, responses=documented)
+    async def video_content(video_id: str, variant: Literal["video", "thumbnail"] = "video") -> Response:
+        _, media_type = VARIANTS[variant]
+        return Response(await videos.content(video_id, variant), media_type=media_type, headers=_NO_STORE)
+
+
+def _add_status(router: APIRouter, model: ServedModel, service: Service, metrics: Metrics) -> None:
+    @router.get("/v1/models")
+    async def list_models() -> schema.Models:
+        return schema.Models(data=[model.describe()])
+
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> schema.Model:
+        model.check_name(name)
+        return model.describe()
+
+    @router.get(HEALTH, responses={503: {"model": schema.Health}})
+    async def health(response: Response) -> schema.Health:
+        state, _ = await service.look()
+        response.status_code = 200 if state == "ready" else 503
+        return schema.Health(status=state)
+
+    @router.get(LIVE, responses={503: {"model": schema.Health}})
+    async def live(response: Response) -> schema.Health:
+        state, _ = await service.look()
+        response.status_code = 200 if service.is_live(state) else 503
+        return schema.Health(status=state)
+
+    @router.get(METRICS, response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def prometheus() -> Response:
+        return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_page(router: APIRouter) -> None:
+    paths = Path(__file__).with_name("page").glob("*")
+    files = {path.name: (path.read_bytes(), _PAGE_TYPES[path.suffix]) for path in paths if path.suffix in _PAGE_TYPES}
+
+    @router.get(PAGE + "{name}", include_in_schema=False)
+    async def page_file(name: str) -> Response:
+        if name not in files:
+            raise ApiError(404, "the page has no such file", code="not_found")
+        content, media_type = files[name]
+        return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
+
+    @router.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return await page_file("index.html")
+
+
+async def _require_form(request: Request) -> None:
+    if "json" in request.headers.get("content-type", "").partition(";")[0]:
+        raise ApiError(400, f"this route takes a form, not JSON: {UPLOAD_ONLY}")

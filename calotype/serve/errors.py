@@ -1,27 +1,27 @@
 """Every failure as OpenAI's error object, with its status and without the server's paths."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from calotype.config import unknown_name
+from calotype.client import Result
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError, QueueFullError, describe
 from calotype.logs import get_logger
-from calotype.serve.schema import ImageRequest
 
 logger = get_logger(__name__)
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w/:])/[^\s'\"/]+/[^\s'\",;:]*")
 _MAX_MESSAGE = 1000  # messages quote what the caller sent
-_UPLOAD_ONLY = "upload pictures as files in multipart/form-data; paths, URLs and file ids are not read"
-_NO_SUCH_FEATURE = {
-    "moderation": "this server has no content filter",
-    "style": "describe the style in the prompt",
-    "input_fidelity": "input pictures are always read in the same way",
+UPLOAD_ONLY = "upload pictures as files in multipart/form-data; paths, URLs and file ids are not read"
+_ONLY_NEUTRAL = {
+    "moderation": "can only be 'auto' or 'low': this server has no content filter",
+    "style": "can only be 'natural': describe a style in the prompt",
+    "input_fidelity": "can only be 'low': input pictures are always read in the same way",
 }
 
 
@@ -41,13 +41,14 @@ class ApiError(HTTPException):
         self.param = param and param[:_MAX_MESSAGE]
         self.code = code
 
-    def as_json(self) -> str:
-        kind = "invalid_request_error"
+    @property
+    def kind(self) -> str:
         if self.status_code >= 500:
-            kind = "server_error"
-        elif self.status_code == 429:
-            kind = "rate_limit_error"
-        error = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+            return "server_error"
+        return "rate_limit_error" if self.status_code == 429 else "invalid_request_error"
+
+    def as_json(self) -> str:
+        error = {"message": self.detail, "type": self.kind, "param": self.param, "code": self.code}
         return json.dumps({"error": error})  # which, unlike pydantic, escapes lone surrogates
 
     def as_response(self) -> Response:
@@ -65,6 +66,14 @@ def too_busy(message: str) -> ApiError:
     return ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
 
+@contextlib.contextmanager
+def as_not_found(what: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise ApiError(404, f"there is no such {what}; it may have expired", code="not_found") from None
+
+
 def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiError:
     """What a caller is told. The causes of the server's own failures go to the log alone."""
     match error:
@@ -72,9 +81,9 @@ def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiE
             return error
         case HTTPException() | QueueFullError() if isinstance(error.__cause__, OSError | MemoryError):
             # The host is short of something, though FastAPI blames the body for any failure to read it.
-            logger.error("request %s: cannot keep its body: %s", request_id, describe(error.__cause__))
-            message = f"the server has no room for request {request_id}; its log has the cause"
-            return ApiError(503, message, code="no_room", headers={"Retry-After": "5"})
+            return _no_room(request_id, f"cannot keep its body: {describe(error.__cause__)}")
+        case OSError():
+            return _no_room(request_id, f"cannot use the store: {describe(error)}")
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():
@@ -89,21 +98,26 @@ def explain(error: Exception, request_id: str, loras: Mapping[str, str]) -> ApiE
     return ApiError(500, f"request {request_id} failed; the server's log has the cause")
 
 
+def _no_room(request_id: str, cause: str) -> ApiError:
+    logger.error("request %s: %s", request_id, cause)
+    message = f"the server has no room for request {request_id}; its log has the cause"
+    return ApiError(503, message, code="no_room", headers={"Retry-After": "5"})
+
+
 def _first_complaint(error: RequestValidationError) -> ApiError:
-    # An edit that is sent as JSON lacks every field, and what its caller needs to hear is about the pictures.
-    complaint = min(error.errors(), key=lambda each: "image" not in each["loc"])
+    complaint = error.errors()[0]
     name = next((part for part in complaint["loc"][1:] if isinstance(part, str)), None)
     if name is None:
         return ApiError(400, f"the body must be a JSON object, sent as application/json: {complaint['msg']}")
-    if name.removesuffix("[]") in ("image", "mask") and complaint["type"] != "extra_forbidden":
-        return ApiError(400, f"{name}: {_UPLOAD_ONLY}", param=name)
-    if name in _NO_SUCH_FEATURE:
-        message = f"{name} is not supported: {_NO_SUCH_FEATURE[name]}"
-        return ApiError(400, message, param=name, code="unsupported_parameter")
-    if complaint["type"] == "extra_forbidden":
-        message = str(unknown_name("field", name[:100], ImageRequest.model_fields))
-        return ApiError(400, message, param=name, code="unknown_parameter")
+    if name.removesuffix("[]") in ("image", "mask", "input_reference"):
+        return ApiError(400, f"{name}: {UPLOAD_ONLY}", param=name)
+    if name in _ONLY_NEUTRAL:
+        return ApiError(400, f"{name} {_ONLY_NEUTRAL[name]}", param=name, code="unsupported_parameter")
     return ApiError(400, f"{name}: {complaint['msg']}", param=name)
+
+
+def warnings_of(result: Result, loras: Mapping[str, str]) -> list[str]:
+    return [without_paths(warning, loras) for warning in result.warnings]
 
 
 def without_paths(message: str, loras: Mapping[str, str]) -> str:

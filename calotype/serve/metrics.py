@@ -38,6 +38,7 @@ class Metrics(Collector):
         self._store = store
         self._state: State = "loading"
         self._stats: dict[str, Any] | None = None
+        self._stored_bytes: int | None = None
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         self._responses = Counter("calotype_http_responses", "Responses.", ["route", "status"], registry=registry)
@@ -51,6 +52,7 @@ class Metrics(Collector):
 
     async def render(self) -> bytes:
         """The engine's figures are left out while it cannot give them."""
+        self._stored_bytes = await self._store.tidy()
         self._state, self._stats = await self._service.look()
         return generate_latest(self._registry)
 
@@ -59,7 +61,8 @@ class Metrics(Collector):
         for state in get_args(State):
             states.add_metric([state], state == self._state)
         yield states
-        yield GaugeMetricFamily("calotype_stored_bytes", "Pictures kept for URLs.", self._store.num_bytes)
+        if self._stored_bytes is not None:
+            yield GaugeMetricFamily("calotype_stored_bytes", "Stored videos and pictures.", self._stored_bytes)
         if self._stats is not None:
             yield from _of_engine(self._stats)
 

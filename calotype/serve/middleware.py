@@ -6,12 +6,14 @@ import asyncio
 import functools
 import hashlib
 import logging
+import re
 import secrets
 import time
 import uuid
 from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from calotype.client import AsyncJob
@@ -27,23 +29,37 @@ jobless_logger = get_logger(f"{__name__}.jobless")  # such requests cost a calle
 jobless_logger.addFilter(Throttle())
 
 HEALTH = "/health"
+LIVE = "/health/live"
+METRICS = "/metrics"
+PAGE = "/page/"
 EDITS = "/v1/images/edits"
 FILES = "/v1/images/files/"
+VIDEOS = "/v1/videos"
+_SAFE_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_CORS_EXPOSED = ["x-request-id", "retry-after", "openai-poll-after-ms"]
 _MAX_JSON_BYTES = MIB  # JSON is parsed on the event loop, and holds no pictures
 _SMALL_BODY_BYTES = 2**16  # the cap on connections bounds these
 _DROPPED = 499  # the status recorded for a caller that left before its response ended
 
 
 class RequestContext:
-    """One request with its response. A route that starts a job leaves it in `job`, to be aborted at the end."""
+    """One request with its response. `job_id` is the engine's id for the work that it has started."""
 
     def __init__(
-        self, receive: Receive, send: Send, connection: Connection, check_size: Callable[[RequestContext, int], None]
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        connection: Connection,
+        check_size: Callable[[RequestContext, int], None],
     ) -> None:
         self.job: AsyncJob | None = None
+        self.job_id: str | None = None
         self.answered = False
         self.received_bytes = 0
         self._status = _DROPPED
+        given = Headers(scope=scope).get("x-request-id", "")
+        self._given_id = given if _SAFE_ID.fullmatch(given) else None
         self._own_id = uuid.uuid4().hex
         self._receive = receive
         self._send = send
@@ -54,8 +70,13 @@ class RequestContext:
 
     @property
     def id(self) -> str:
-        """The engine's id for the request, once it has one."""
-        return self._own_id if self.job is None else self.job.id
+        """The caller's id for the request, or else the engine's once it has one."""
+        return self._given_id or self.job_id or self._own_id
+
+    def own(self, job: AsyncJob) -> None:
+        """Have the job aborted when the request ends."""
+        self.job = job
+        self.job_id = job.id
 
     @property
     def status(self) -> int:
@@ -88,13 +109,17 @@ class RequestContext:
         await self._send(message)
         self.answered = message["type"] == "http.response.body" and not message.get("more_body")
 
-    async def cancel_when_dropped(self, answering: asyncio.Task[None]) -> None:
+    async def cancel_when_dropped(self, answering: asyncio.Future[None]) -> None:
         await self._body_read.wait()
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self._dropped.set()
         if not self.answered:  # servers also report the end of a complete response as a disconnection
             answering.cancel()
+
+
+def context_of(scope: Scope) -> RequestContext:
+    return scope["calotype.context"]
 
 
 class Middleware:
@@ -108,6 +133,14 @@ class Middleware:
         self._max_buffered = int(options.max_buffered_mb * MIB)
         self._connections = connections
         self._contexts: set[RequestContext] = set()
+        self._open_paths = {"/", HEALTH, LIVE}
+        if options.open_metrics:
+            self._open_paths.add(METRICS)
+        self._answer: ASGIApp = self._check_and_answer
+        if options.cors_origins:  # outside the checks: a preflight has no key, and a page must see its refusals
+            self._answer = CORSMiddleware(
+                self._answer, options.cors_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=_CORS_EXPOSED
+            )
 
     @property
     def open_jobs(self) -> int:
@@ -118,10 +151,10 @@ class Middleware:
         started = time.monotonic()
         connection: Connection = scope["state"]["connection"]
         check_size = functools.partial(self._check_size, scope)
-        context = scope["calotype.context"] = RequestContext(receive, send, connection, check_size)
+        context = scope["calotype.context"] = RequestContext(scope, receive, send, connection, check_size)
         self._contexts.add(context)
         connection.on_request(has_body=scope["method"] == "POST")
-        answering = asyncio.create_task(self._answer(scope, context))
+        answering = asyncio.ensure_future(self._answer(scope, context.receive, context.send))
         watching = asyncio.create_task(context.cancel_when_dropped(answering))
         try:
             await asyncio.wait([answering])
@@ -136,22 +169,24 @@ class Middleware:
         if not answering.cancelled():
             answering.result()
 
-    async def _answer(self, scope: Scope, context: RequestContext) -> None:
+    async def _check_and_answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context = context_of(scope)
         headers = Headers(scope=scope)
+        path = _route_path(scope)
         try:
-            if scope["path"] != HEALTH and not scope["path"].startswith(FILES):  # a picture's name is its own key
+            if path not in self._open_paths and not path.startswith((PAGE, FILES)):  # a picture's name is its key
                 self._check_key(headers.get("authorization", ""))
             self._check_size(scope, context, int(headers.get("content-length", 0)))
             if scope["method"] == "POST" and len(self._contexts) > self._connections.max_busy:
                 raise too_busy(f"the server is working on {self._connections.max_busy} requests; try again later")
         except ApiError as error:
-            await error.as_response()(scope, context.receive, context.send)
+            await error.as_response()(scope, receive, send)
         else:
-            await self._app(scope, context.receive, context.send)
+            await self._app(scope, receive, send)
 
     def _check_size(self, scope: Scope, context: RequestContext, num_bytes: int) -> None:
         limit = self._max_bytes
-        if scope["path"] != EDITS:
+        if _route_path(scope) not in (EDITS, VIDEOS):
             limit = min(limit, _MAX_JSON_BYTES)
         if num_bytes > limit:
             raise ApiError(413, f"the body may have at most {limit} bytes", code="body_too_large")
@@ -181,9 +216,16 @@ class Middleware:
         route = scope["route"].path if "route" in scope else "other"
         status = context.status
         self._metrics.count_response(route, status, seconds)
-        level = logging.DEBUG if route in (HEALTH, "/metrics") else logging.INFO
-        log = logger if context.job is not None else jobless_logger
-        log.log(level, "request %s: %s %s gave %d after %.2f s", context.id, scope["method"], route, status, seconds)
+        is_polled = route in (HEALTH, LIVE, METRICS) or (scope["method"], route) == ("GET", VIDEOS + "/{video_id}")
+        level = logging.DEBUG if is_polled else logging.INFO
+        log = logger if context.job_id is not None else jobless_logger
+        name = context.id if context.job_id in (None, context.id) else f"{context.id} ({context.job_id})"
+        log.log(level, "request %s: %s %s gave %d after %.2f s", name, scope["method"], route, status, seconds)
+
+
+def _route_path(scope: Scope) -> str:
+    """Without the prefix under which the application is mounted."""
+    return scope["path"].removeprefix(scope.get("root_path", "")) or "/"
 
 
 def _digest(key: str) -> bytes:

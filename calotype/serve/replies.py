@@ -5,14 +5,14 @@ import base64
 import io
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from PIL import Image
 
 from calotype.client import AsyncJob, Result
 from calotype.client.files import FAST_PNG, over_white
-from calotype.serve.errors import ApiError, without_paths
+from calotype.serve.errors import ApiError, warnings_of
 from calotype.serve.options import HttpOptions
 from calotype.serve.schema import Edit, ImageRequest, Images, Look, Picture
 
@@ -26,12 +26,12 @@ _NO_USAGE = {
 
 
 async def whole(
-    job: AsyncJob, body: ImageRequest, options: HttpOptions, publish: Callable[[list[bytes]], list[str]]
+    job: AsyncJob, body: ImageRequest, options: HttpOptions, publish: Callable[[list[bytes]], Awaitable[list[str]]]
 ) -> str:
     """The JSON of a finished job. `publish` gives the URLs of encoded pictures."""
     result = await job.result()
     contents = await asyncio.to_thread(lambda: [_encode(picture, body) for picture in result.images])
-    urls = publish(contents) if body.response_format == "url" else None
+    urls = await publish(contents) if body.response_format == "url" else None
 
     def render() -> str:
         if urls:
@@ -42,7 +42,7 @@ async def whole(
             created=int(time.time()),
             model=options.model_name,
             data=data,
-            warnings=_warnings(result, options),
+            warnings=_warnings(result, body, options) or None,
             **_look(result.images, body),
         )
         return images.model_dump_json(exclude_none=True)
@@ -57,14 +57,16 @@ async def events(
     previews = 0
     try:
         async for event in job:
-            if event.preview is not None and previews < body.partial_images:
+            if body.stream_progress:
+                yield _server_sent("progress", body, step=event.step, total_steps=event.total_steps)
+            if event.preview is not None and (body.preview_every or previews < body.partial_images):
                 yield await asyncio.to_thread(
                     _event, "partial_image", event.preview, body, partial_image_index=previews
                 )
                 previews += 1
         result = await job.result()
         shared: dict[str, Any] = {"model": options.model_name, "usage": _NO_USAGE}
-        if warnings := _warnings(result, options):
+        if warnings := _warnings(result, body, options):
             shared["warnings"] = warnings
         for picture, seed in zip(result.images, result.seeds, strict=True):
             yield await asyncio.to_thread(_event, "completed", picture, body, seed=seed, **shared)
@@ -72,13 +74,20 @@ async def events(
         yield f"event: error\ndata: {explain(error).as_json()}\n\n"
 
 
-def _warnings(result: Result, options: HttpOptions) -> list[str] | None:
-    return [without_paths(warning, options.loras) for warning in result.warnings] or None
+def _warnings(result: Result, body: ImageRequest, options: HttpOptions) -> list[str]:
+    warnings = warnings_of(result, options.loras)
+    if body.background == "transparent" and not all(map(_is_see_through, result.images)):
+        warnings.append("the model left nothing transparent; ask for a transparent background in the prompt too")
+    return warnings
 
 
 def _event(stage: str, picture: Image.Image, body: ImageRequest, **fields: Any) -> str:
-    name = f"image_edit.{stage}" if isinstance(body, Edit) else f"image_generation.{stage}"
     fields |= {"created_at": int(time.time()), **_look([picture], body), "b64_json": _base64(_encode(picture, body))}
+    return _server_sent(stage, body, **fields)
+
+
+def _server_sent(stage: str, body: ImageRequest, **fields: Any) -> str:
+    name = f"image_edit.{stage}" if isinstance(body, Edit) else f"image_generation.{stage}"
     return f"event: {name}\ndata: {json.dumps({'type': name, **fields})}\n\n"
 
 
@@ -92,7 +101,7 @@ def _look(pictures: list[Image.Image], body: ImageRequest) -> dict[str, Any]:
 
 
 def _keeps_alpha(body: ImageRequest) -> bool:
-    return body.background == "auto" and body.output_format != "jpeg"
+    return body.background != "opaque" and body.output_format != "jpeg"
 
 
 def _is_see_through(picture: Image.Image) -> bool:

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's images API, as far as this server honours them. Any other field is refused."""
+"""The bodies of OpenAI's images and videos APIs, as far as this server honours them."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,20 +11,15 @@ Format = Literal["png", "jpeg", "webp"]
 Scale = Annotated[float, Field(ge=-100, le=100)]
 
 
-class ImageRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class ModelRequest(BaseModel):
+    """Any further field must be one of the model's own plain arguments, or in a form one of its pictures."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     prompt: str
     model: str | None = None
-    n: int = Field(1, ge=1)
     size: str = Field("auto", pattern=r"^(auto|[0-9]{1,6}x[0-9]{1,6})$", examples=["auto"])
     quality: Literal["auto", "low", "medium", "high", "xhigh", "max", "standard", "hd"] = "auto"
-    background: Literal["auto", "opaque"] = "auto"
-    response_format: Literal["b64_json", "url"] = "b64_json"
-    output_format: Format = "png"
-    output_compression: int = Field(100, ge=0, le=100)
-    stream: bool = False
-    partial_images: int = Field(0, ge=0, le=3)
     user: str | None = None
     safety_identifier: str | None = None
 
@@ -38,8 +33,10 @@ class ImageRequest(BaseModel):
     strength: float | None = Field(None, gt=0, le=1)
     vae_tiling: bool | None = None
     priority: int | None = None
-    lora: str | None = Field(None, description="One of the names that /v1/models lists.")
-    lora_scale: Scale | None = None
+    scheduler: str | None = Field(None, description="The name of a scheduler class of diffusers.")
+    preview_every: int | None = Field(None, ge=1)
+    lora: str | list[str] | None = Field(None, description="Of the names that /v1/models lists.")
+    lora_scale: Scale | list[Scale] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +46,6 @@ class ImageRequest(BaseModel):
         return {name: value for name, value in body.items() if value is not None}
 
 
-# Only numbers, flags and prompts: the client would take a string under some other names as a path.
 PASSED_ON = {
     "seed",
     "num_inference_steps",
@@ -60,18 +56,48 @@ PASSED_ON = {
     "strength",
     "vae_tiling",
     "priority",
+    "scheduler",
+    "preview_every",
 }
+
+
+class Form(ModelRequest):
+    """In a form, a list is a field that repeats. The `openai` package ends its name in `[]`."""
+
+    lora: list[str] | None = Field(None, validation_alias=AliasChoices("lora", "lora[]"))
+    lora_scale: list[Scale] | None = Field(None, validation_alias=AliasChoices("lora_scale", "lora_scale[]"))
+
+
+class ImageRequest(ModelRequest):
+    n: int = Field(1, ge=1)
+    background: Literal["auto", "opaque", "transparent"] = "auto"
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Format = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    stream: bool = False
+    partial_images: int = Field(0, ge=0, le=3)
+    stream_progress: bool = Field(False, description="Not OpenAI's: a `progress` event after each step.")
+
+    # The values of these that ask for nothing.
+    moderation: Literal["auto", "low"] = "auto"
+    style: Literal["natural"] = "natural"
+    input_fidelity: Literal["low"] = "low"
 
 
 class Generation(ImageRequest):
     model_config = ConfigDict(strict=True)
 
 
-class Edit(ImageRequest):
-    """`image` may also be named `image[]`. Both may repeat."""
+class Edit(Form, ImageRequest):
+    """`image` may be left out if there is another picture, such as `control_image`."""
 
-    image: list[UploadFile] = Field(validation_alias=AliasChoices("image", "image[]"), min_length=1)
+    image: list[UploadFile] = Field([], validation_alias=AliasChoices("image", "image[]"))
     mask: UploadFile | None = None
+
+
+class VideoRequest(Form):
+    seconds: float | None = Field(None, gt=0, le=1e6)
+    input_reference: UploadFile | None = None
 
 
 class Picture(BaseModel):
@@ -98,12 +124,58 @@ class Images(Look):
     warnings: list[str] | None = None
 
 
+class VideoError(BaseModel):
+    code: str
+    message: str
+
+
+class Video(BaseModel):
+    """`size` and `seconds` are "auto" while only the model knows them. The last three fields are not OpenAI's."""
+
+    id: str
+    object: Literal["video"] = "video"
+    model: str
+    prompt: str
+    size: str
+    seconds: str
+    status: Literal["queued", "in_progress", "completed", "failed"] = "queued"
+    progress: int = 0
+    created_at: int
+    completed_at: int | None = None
+    expires_at: int | None = None
+    error: VideoError | None = None
+    seed: int | None = None
+    preview_step: int | None = None
+    warnings: list[str] = []
+
+
+class VideoPage(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Video]
+    has_more: bool
+    first_id: str | None = None
+    last_id: str | None = None
+
+
+class DeletedVideo(BaseModel):
+    id: str
+    object: Literal["video.deleted"] = "video.deleted"
+    deleted: bool = True
+
+
 class Model(BaseModel):
+    """From `output` on, it says what a request may have. Those fields are empty while the model loads."""
+
     id: str
     created: int
     object: Literal["model"] = "model"
     owned_by: str = "calotype"
     loras: list[str]
+    output: Literal["image", "video", "audio"] | None = None
+    fields: list[str] = []
+    uploads: list[str] = []
+    defaults: dict[str, Any] = {}
+    known_words: list[str] = []
 
 
 class Models(BaseModel):

@@ -12,20 +12,16 @@ import uvicorn
 from calotype.errors import InvalidRequestError
 from calotype.ipc.process import descriptor_limit
 from calotype.logs import Throttle, get_logger
-from calotype.serve.app import make_app
 from calotype.serve.connections import Connection, Connections
-from calotype.serve.metrics import Metrics
-from calotype.serve.middleware import Middleware
-from calotype.serve.options import MIB, HttpOptions
+from calotype.serve.options import HttpOptions
 from calotype.serve.service import Service
+from calotype.serve.site import Site
 from calotype.serve.store import Store
 
 logger = get_logger(__name__)
 
 _BACKLOG = 2048
-_LAST_FETCH_SECONDS = 5
 _LAST_WORDS_SECONDS = 5
-_POLL_SECONDS = 0.05
 
 
 class HttpServer:
@@ -33,7 +29,7 @@ class HttpServer:
 
     def __init__(self, options: HttpOptions) -> None:
         self._options = options
-        self._store = Store(int(options.max_stored_mb * MIB), options.url_seconds)
+        self._store = Store(options)
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         try:
             self._listener = socket.create_server((options.host, options.port), family=family, backlog=_BACKLOG)
@@ -47,15 +43,14 @@ class HttpServer:
             logger.warning("there is no API key, so anyone who reaches %s can use the model", self.url)
 
     def start(self, service: Service) -> None:
-        metrics = Metrics(service, self._store)
         options = self._options
         # The other half of the descriptors is for uploads and their pictures.
         connections = Connections(min(options.max_connections, descriptor_limit() // 2), options.stall_seconds)
-        self._middleware = Middleware(make_app(service, options, self._store, metrics), options, metrics, connections)
+        self._site = Site(service, options, self._store, connections)
         for name in ("uvicorn.error", "asyncio"):  # they write a line for each malformed request or failed send
             logging.getLogger(name).addFilter(Throttle())
         config = uvicorn.Config(
-            self._middleware,
+            self._site.asgi,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -69,14 +64,10 @@ class HttpServer:
         self._sweeping = asyncio.create_task(connections.sweep())
 
     async def deliver(self) -> None:
-        while self._middleware.open_jobs:
-            await asyncio.sleep(_POLL_SECONDS)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_FETCH_SECONDS):
-                while self._store.awaits_fetch(newer_than=_LAST_FETCH_SECONDS):
-                    await asyncio.sleep(_POLL_SECONDS)
+        await self._site.deliver()
 
     async def close(self) -> None:
+        await self._site.close()
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
         self._listener.close()

@@ -17,6 +17,7 @@ logger = get_logger(__name__)
 
 State = Literal["loading", "ready", "asleep", "restarting", "unresponsive", "draining", "failed"]
 _ANSWER_SECONDS = 3
+_HUNG_SECONDS = 60
 
 
 class FrontEnd(Protocol):
@@ -39,6 +40,7 @@ class Service:
     def __init__(self, model: str, options: dict[str, Any], loras: Iterable[str] = ()) -> None:
         self._loras = loras
         self.state: State = "loading"
+        self.has_loaded = False
         self.client = AsyncClient(model, **options)
         self._asking: asyncio.Task[dict[str, Any] | None] | None = None
         self._answer_by = 0.0
@@ -65,6 +67,12 @@ class Service:
         if stats["asleep"]:
             return "asleep", stats
         return "ready" if stats["replicas_ready"] else "restarting", stats
+
+    def is_live(self, state: State) -> bool:
+        """False if only a restart of the whole server can help. `state` is from `look`."""
+        if state == "unresponsive":
+            return time.monotonic() < self._answer_by + _HUNG_SECONDS
+        return state != "failed"
 
     async def _ask(self) -> dict[str, Any] | None:
         with contextlib.suppress(CalotypeError):
@@ -108,6 +116,7 @@ class Service:
                 self._asked_to_stop.set()
                 return
             self.state = "ready"
+            self.has_loaded = True
             with contextlib.suppress(OSError):  # the log's disk may be full
                 print("Ready.", flush=True)
         cause = await self.client.wait_closed()

@@ -1,58 +1,177 @@
-"""Pictures that wait in memory to be fetched by URL."""
+"""Videos, and pictures that wait to be fetched by URL, within a bound on their size and on their age."""
 
 import asyncio
-import secrets
+import contextlib
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from calotype.serve.errors import ApiError
+from calotype.errors import InvalidRequestError, describe
+from calotype.logs import Throttle, get_logger
+from calotype.serve.options import MIB, HttpOptions
+from calotype.serve.shelves import Entry, FolderShelf, MemoryShelf, Shelf
+
+logger = get_logger(__name__)
+logger.addFilter(Throttle())
+
+T = TypeVar("T")
+Files = Mapping[str, bytes]
+
+PICTURE = "picture_"
+VIDEO = "video_"
+LEASE_SECONDS = 60
+_LEASE = "lease"  # an empty file, in an entry that is still being made
+_SWEEP_SECONDS = 30
+_LAST_FETCH_SECONDS = 5
+_POLL_SECONDS = 0.05
 
 
-@dataclass
-class _Entry:
+class TooLargeError(Exception):
+    """The files would not fit even in an empty store."""
+
+
+class Stored(NamedTuple):
+    """`is_leased` says that a server is still making the entry, and then it does not expire."""
+
     content: bytes
-    expiry: asyncio.TimerHandle
-    made_at: float
-    fetched: bool = False
+    is_leased: bool
+    expires_at: float
 
 
 class Store:
-    """A picture goes when its life ends, or sooner, oldest first, if newer ones need the room."""
+    """An entry goes when its life ends, or sooner, oldest first, if newer ones need the room.
 
-    def __init__(self, max_bytes: int, seconds: float) -> None:
-        self.num_bytes = 0
-        self._max_bytes = max_bytes
-        self._seconds = seconds
-        self._entries: dict[str, _Entry] = {}
+    A missing entry is a `FileNotFoundError`. The work is done on one thread, so a slow disk holds up nothing else.
+    """
 
-    def put(self, contents: Sequence[bytes], suffix: str) -> list[str]:
-        """Keep the pictures of one response, which never push each other out. Returns their unguessable names."""
-        size = sum(map(len, contents))
-        if size > self._max_bytes:
-            message = f"the pictures take {size} bytes and this server stores {self._max_bytes}; ask for b64_json"
-            raise ApiError(400, message, param="response_format")
-        while self.num_bytes + size > self._max_bytes:
-            self._drop(next(iter(self._entries)))
-        names = [f"{secrets.token_urlsafe(24)}.{suffix}" for _ in contents]
-        for name, content in zip(names, contents, strict=True):
-            expiry = asyncio.get_running_loop().call_later(self._seconds, self._drop, name)
-            self._entries[name] = _Entry(content, expiry, time.monotonic())
-        self.num_bytes += size
-        return names
+    def __init__(self, options: HttpOptions) -> None:
+        self._max_bytes = int(options.max_stored_mb * MIB)
+        self._lives = {PICTURE: options.url_seconds, VIDEO: options.keep_video_seconds}
+        self._shelf = _open_shelf(options.store_dir)
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._unfetched: dict[str, float] = {}  # when this server finished each
 
-    def fetch(self, name: str) -> bytes:
-        if (entry := self._entries.get(name)) is None:
-            raise ApiError(404, "there is no such picture; it may have expired", code="not_found")
-        entry.fetched = True
-        return entry.content
+    async def add(self, entries: Mapping[str, Files]) -> None:
+        """Finished entries, which never push each other out."""
 
-    def awaits_fetch(self, *, newer_than: float) -> bool:
-        """Whether a picture made in the last `newer_than` seconds has not been fetched yet."""
-        since = time.monotonic() - newer_than
-        return any(entry.made_at > since and not entry.fetched for entry in self._entries.values())
+        def add() -> None:
+            self._make_room(sum(map(_size, entries.values())))
+            for key, files in entries.items():
+                self._shelf.create(key)
+                self._write(key, files)
 
-    def _drop(self, name: str) -> None:
-        entry = self._entries.pop(name)
-        entry.expiry.cancel()
-        self.num_bytes -= len(entry.content)
+        await self._run(add)
+        self._unfetched |= dict.fromkeys(entries, time.monotonic())
+
+    async def begin(self, key: str, files: Files) -> None:
+        """An entry that is still being made. It must be renewed within `LEASE_SECONDS`, until it is finished."""
+        await self._run(lambda: self._shelf.create(key))
+        await self.renew(key, files)
+
+    async def renew(self, key: str, files: Files) -> None:
+        await self._run(lambda: self._write(key, {_LEASE: b"", **files}))
+
+    async def finish(self, key: str, files: Files) -> None:
+        def finish() -> None:
+            self._shelf.write(key, _LEASE, b"")  # nothing makes way for an entry that has been deleted
+            self._make_room(_size(files))
+            self._write(key, files)
+            self._shelf.discard(key, _LEASE)
+
+        await self._run(finish)
+        self._unfetched[key] = time.monotonic()
+
+    async def read(self, key: str, name: str) -> Stored:
+        def read() -> Stored:
+            entry = self._shelf.describe(key)  # first, so that the content is no older than the lease
+            if self._has_expired(entry):
+                raise FileNotFoundError(key)
+            return Stored(self._shelf.read(key, name), _is_leased(entry), self._expiry(entry))
+
+        return await self._run(read)
+
+    def mark_fetched(self, key: str) -> None:
+        self._unfetched.pop(key, None)
+
+    async def delete(self, key: str) -> None:
+        await self._run(lambda: self._shelf.remove(key))
+        self.mark_fetched(key)
+
+    async def keys(self, kind: str) -> list[str]:
+        return sorted(key for key in await self._run(self._shelf.keys) if key.startswith(kind))
+
+    async def tidy(self) -> int | None:
+        """Remove what has expired. Returns the bytes of the finished entries that are left, if it can count them."""
+        try:
+            return await self._run(lambda: self._make_room(0))
+        except OSError as error:
+            logger.warning("cannot tidy the store: %s", describe(error))
+            return None
+
+    async def sweep(self) -> None:
+        while True:
+            await self.tidy()
+            self._unfetched = self._recently_unfetched()
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+    async def until_fetched(self) -> None:
+        """Before the server stops: callers get a few seconds for what has just been finished."""
+        while self._recently_unfetched():
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _recently_unfetched(self) -> dict[str, float]:
+        since = time.monotonic() - _LAST_FETCH_SECONDS
+        return {key: finished for key, finished in self._unfetched.items() if finished > since}
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _write(self, key: str, files: Files) -> None:
+        for name, content in files.items():
+            self._shelf.write(key, name, content)
+
+    def _make_room(self, num_bytes: int) -> int:
+        """Returns the bytes that are then taken. It counts anew each time, because other servers may share the shelf."""
+        if num_bytes > self._max_bytes:
+            raise TooLargeError(f"{num_bytes} bytes, and this server stores {self._max_bytes}")
+        finished = []
+        for key in self._shelf.keys():  # noqa: SIM118
+            with contextlib.suppress(FileNotFoundError):
+                finished.append(self._shelf.describe(key))
+        finished = sorted((entry for entry in finished if not _is_leased(entry)), key=lambda entry: entry.modified)
+        finished.sort(key=self._has_expired, reverse=True)
+        total = num_bytes + sum(sum(entry.sizes.values()) for entry in finished)
+        for entry in finished:
+            if total <= self._max_bytes and not self._has_expired(entry):
+                break
+            with contextlib.suppress(FileNotFoundError):
+                self._shelf.remove(entry.key)
+            total -= sum(entry.sizes.values())
+        return total
+
+    def _expiry(self, entry: Entry) -> float:
+        return entry.modified + self._lives[PICTURE if entry.key.startswith(PICTURE) else VIDEO]
+
+    def _has_expired(self, entry: Entry) -> bool:
+        return not _is_leased(entry) and self._expiry(entry) <= time.time()
+
+
+def _is_leased(entry: Entry) -> bool:
+    """An entry without files has only just been created."""
+    is_unfinished = _LEASE in entry.sizes or not entry.sizes
+    return is_unfinished and time.time() < entry.modified + LEASE_SECONDS
+
+
+def _size(files: Files) -> int:
+    return sum(map(len, files.values()))
+
+
+def _open_shelf(folder: str | None) -> Shelf:
+    if folder is None:
+        return MemoryShelf()
+    try:
+        return FolderShelf(Path(folder).expanduser().absolute())
+    except OSError as error:
+        raise InvalidRequestError(f"cannot keep files in {folder} (--store-dir): {error.strerror}") from error

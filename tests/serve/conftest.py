@@ -39,5 +39,6 @@ def server(model, loras):
 def guarded(model):
     """A key and tight limits, which also keep every request that it accepts cheap."""
     flags = "--max-body-mb 0.25 --max-stored-mb 0.04 --max-queue-size 2 --max-steps 4 --max-outputs 4 --log-prompts"
+    flags += " --cors-origin https://front.example"
     with Server(model, *HTTP, *flags.split(), "--max-pixels", 96 * 96, "--model-name", "team/a", key="k3y") as server:
         yield server.until_ready()

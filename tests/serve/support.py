@@ -27,6 +27,7 @@ from tests.support import eventually, with_defaults
 
 ROOT = Path(__file__).parents[2]
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
+VIDEOS = "/v1/videos"
 ENDLESS = 500_000  # steps: such a request ends only by being aborted
 PATIENCE = 180
 HTTP = ("--http", "--port", "0")
@@ -65,6 +66,7 @@ class Server:
                 self.url, self.port = found[1], int(found[2])
                 self.http = self._closers.enter_context(self.new_http(self.key))
                 self.openai = self._closers.enter_context(self.new_openai(self.key or "none"))
+                self.videos = self._closers.enter_context(self.new_openai(self.key or "none", strict=False)).videos
         except BaseException:
             self.__exit__()
             raise
@@ -81,14 +83,14 @@ class Server:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         return httpx2.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
 
-    def new_openai(self, key):
-        """It checks every response and event against the package's own types."""
+    def new_openai(self, key, *, strict=True):
+        """If `strict`, it checks every response against the package's own types, which know only four video sizes."""
         return openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key,
             max_retries=0,
             http_client=self.new_http(),
-            _strict_response_validation=True,
+            _strict_response_validation=strict,
         )
 
     @property
@@ -117,6 +119,16 @@ class Server:
 
     def until_holding(self, count):
         eventually(lambda: (stats := self.client.stats())["running"] + stats["waiting"] == count, PATIENCE)
+
+    def fuzz(self, folder, phases, examples, *flags):
+        """Schemathesis finds no server error, and no response that departs from the schema."""
+        checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{self.url}/openapi.json", *flags]
+        command += ["--header", f"Authorization: Bearer {self.key}", "--checks", checks, "--phases", phases]
+        command += f"--seed 0 --max-examples {examples} --request-timeout 180 --max-redirects 0".split()
+        command += ["--generation-database", "none", "--suppress-health-check", "all"]
+        run = subprocess.run(command, cwd=folder, env=environment(self.folder), capture_output=True, text=True)
+        assert run.returncode == 0, run.stdout + run.stderr
 
     def descendants(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]

@@ -50,6 +50,8 @@ def test_health_from_loading_through_a_drain_that_finishes_running_work(model):
         os.kill(engine, signal.SIGSTOP)
         try:
             assert server.health() == (503, "loading")
+            assert server.http.get("/health/live").status_code == 200
+            assert server.http.get("/v1/models").json()["data"][0]["output"] is None
             assert server.http.post(GENERATIONS, json={"prompt": "a"}).json()["error"]["code"] == "loading"
             assert (server.metric("state", state="loading"), server.metric("kv_pages")) == (1, None)
         finally:
@@ -64,6 +66,7 @@ def test_health_from_loading_through_a_drain_that_finishes_running_work(model):
             server.until_holding(3)
             server.process.terminate()
             eventually(lambda: server.health() == (503, "draining"))
+            assert server.http.get("/health/live").status_code == 200
             with pytest.raises(openai.InternalServerError) as refused:
                 server.openai.images.generate(prompt="late")
             assert refused.value.status_code == 503
@@ -116,6 +119,7 @@ def test_without_the_extra_http_says_how_to_get_it(tmp_path):
 def test_a_failed_start_shows_in_health_and_in_the_exit_status(tmp_path):
     with Server(tmp_path / "missing", *HTTP) as server:
         eventually(lambda: server.health() == (503, "failed"), PATIENCE)
+        assert server.http.get("/health/live").status_code == 503
         response = server.http.post(GENERATIONS, json={"prompt": "a"})
         assert response.status_code == 503
         assert str(tmp_path) not in response.text + server.http.get("/v1/models").text

@@ -3,8 +3,6 @@
 import dataclasses
 import io
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +12,10 @@ from fastapi import UploadFile
 from openai.types import image_edit_params, image_generate_params
 from PIL import Image
 
-from calotype.serve.arguments import to_arguments
+from calotype.serve.arguments import image_arguments
 from calotype.serve.errors import ApiError
 from calotype.serve.schema import Edit, Generation
-from tests.serve.support import EDITS, GENERATIONS, environment, noise, png, refusal
+from tests.serve.support import EDITS, GENERATIONS, VIDEOS, noise, png, refusal
 from tests.support import assert_idle
 
 
@@ -33,8 +31,9 @@ from tests.support import assert_idle
         ({"size": "8192x8192"}, None, "max_pixels"),
         ({"seed": 2**70}, None, "seed"),
         ({"style": "vivid"}, "style", "in the prompt"),
-        ({"moderation": "auto"}, "moderation", "no content filter"),
-        ({"background": "transparent"}, "background", "'opaque'"),
+        ({"moderation": "strict"}, "moderation", "no content filter"),
+        ({"input_fidelity": "high"}, "input_fidelity", "in the same way"),
+        ({"background": "transparent", "output_format": "jpeg"}, "output_format", "png or webp"),
         ({"output_format": "gif"}, "output_format", "'webp'"),
         ({"output_compression": 50}, "output_compression", "jpeg or webp"),
         ({"partial_images": 1}, "partial_images", "stream"),
@@ -43,6 +42,20 @@ from tests.support import assert_idle
         ({"guidance_scale": 4}, "guidance_scale", "true_cfg_scale"),
         ({"steps": 4}, "steps", "num_inference_steps"),
         ({"lora_scale": 1}, "lora_scale", "needs lora"),
+        ({"lora": ["ink", "ink"], "lora_scale": 1}, "lora_scale", "each of the 2"),
+        ({"lora": ["ink", "tensors:0"]}, "lora", "unknown LoRA"),
+        ({"preview_every": 1}, "preview_every", "stream"),
+        ({"stream_progress": True}, "stream_progress", "stream"),
+        ({"width": 64}, "width", "size"),
+        ({"num_images_per_prompt": 2}, "num_images_per_prompt", "called n"),
+        ({"return_trajectory": True}, "return_trajectory", "Python client"),
+        ({"output_type": "latent"}, "output_type", "Python client"),
+        ({"latents": [0.5]}, "latents", "Python client"),
+        ({"attention_kwargs": {"scale": 1}}, "attention_kwargs", "Python client"),
+        ({"flow_shift": "/etc/hostname"}, "flow_shift", "must be a number"),
+        ({"flow_shift": -1}, None, "flow_shift must be a number from"),
+        ({"scheduler": "os.system"}, None, "a class of diffusers"),
+        ({"scheduler": "AutoencoderKL"}, None, "AutoencoderKL"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(server, fields, param, words):
@@ -87,8 +100,8 @@ def test_a_model_that_takes_a_mask_gets_white_where_it_was_clear(server):
     info = dataclasses.replace(server.client.info, arguments=(*server.client.info.arguments, "mask_image"))
 
     def converted(mask):
-        body = Edit(prompt="a", image=[UploadFile(io.BytesIO(b"picture"))], mask=UploadFile(io.BytesIO(png(mask))))
-        return to_arguments(body, info, {})["mask_image"].load().convert("L")
+        body = Edit(prompt="a", image=[UploadFile(io.BytesIO(png(noise())))], mask=UploadFile(io.BytesIO(png(mask))))
+        return image_arguments(body, info, {})["mask_image"].load().convert("L")
 
     mask = Image.fromarray(np.array([[[9, 9, 9, 0], [9, 9, 9, 1], [255, 255, 255, 255]]], dtype=np.uint8))
     assert np.asarray(converted(mask)).tolist() == [[255, 0, 0]]
@@ -102,9 +115,9 @@ def test_a_model_that_takes_a_mask_gets_white_where_it_was_clear(server):
 @pytest.mark.parametrize(("strength", "steps_that_run"), [(None, 17), (0.4, 12), (1, 28)])
 def test_an_edit_that_runs_part_of_its_schedule_still_gets_its_partial_images(server, strength, steps_that_run):
     info = dataclasses.replace(server.client.info, arguments=(*server.client.info.arguments, "strength"))
-    upload = UploadFile(io.BytesIO(b"picture"))
+    upload = UploadFile(io.BytesIO(png(noise())))
     body = Edit(prompt="a", image=[upload], stream=True, partial_images=3, num_inference_steps=28, strength=strength)
-    assert (steps_that_run - 1) // to_arguments(body, info, {})["preview_every"] == 3
+    assert (steps_that_run - 1) // image_arguments(body, info, {})["preview_every"] == 3
 
 
 def test_a_callers_text_never_becomes_a_path_or_a_url(server, loras, tmp_path):
@@ -145,15 +158,15 @@ def test_errors_about_a_lora_do_not_show_its_path(server, loras):
         moved.rename(path)
 
 
-def test_the_key_guards_all_but_health_and_stored_pictures(guarded):
+def test_the_key_guards_all_but_health_the_page_and_stored_pictures(guarded):
     url = guarded.openai.images.generate(prompt="a", response_format="url").data[0].url
     for key in (None, "k3", "k3y2"):
         with guarded.new_http(key) as http:
-            for route in ("/v1/models", "/metrics", "/openapi.json"):
+            for route in ("/v1/models", "/metrics", "/openapi.json", VIDEOS, f"{VIDEOS}/a/content"):
                 assert refusal(http.get(route), 401).code == "invalid_api_key"
-            for route in (GENERATIONS, EDITS):
+            for route in (GENERATIONS, EDITS, VIDEOS):
                 refusal(http.post(route, json={"prompt": "a"}), 401)
-            assert http.get("/health").status_code == http.get(url).status_code == 200
+            assert [http.get(route).status_code for route in ("/health", "/health/live", "/", url)] == [200] * 4
     with guarded.new_openai("wrong") as client, pytest.raises(openai.AuthenticationError):
         client.models.list()
     assert guarded.key not in guarded.log
@@ -200,12 +213,6 @@ def test_stored_pictures_are_bounded_in_bytes_oldest_first(guarded):
 )
 def test_schemathesis_finds_no_server_error(guarded, tmp_path, phases, examples):
     before = guarded.client.stats()["completed"]
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{guarded.url}/openapi.json"]
-    command += ["--header", f"Authorization: Bearer {guarded.key}", "--checks", checks, "--phases", phases]
-    command += f"--seed 0 --max-examples {examples} --request-timeout 180 --max-redirects 0".split()
-    command += ["--generation-database", "none", "--suppress-health-check", "all"]
-    run = subprocess.run(command, cwd=tmp_path, env=environment(guarded.folder), capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
+    guarded.fuzz(tmp_path, phases, examples, "--exclude-path-regex", VIDEOS)
     assert guarded.client.stats()["completed"] > before, "no request got as far as the engine"
     assert_idle(guarded.client)

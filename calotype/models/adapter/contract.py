@@ -1,6 +1,6 @@
 """What the adapter's two halves tell each other: the workers once, and the planner for each request."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,11 @@ OWN = ""
 
 def selectors_of(task: str) -> set[str]:
     return set(task.split("+")) - {OWN}
+
+
+def frame_rate_of(arguments: Mapping[str, Any]) -> float | None:
+    """For a pipeline that takes its frame rate as an argument."""
+    return arguments.get("fps") or arguments.get("frame_rate")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Report:
     why_no_lora: str | None
     why_no_scheduler: str | None
     may_pause: bool
+    frame_rate: float
+    frame_multiple: int
 
     def task_for(self, inputs: Collection[str]) -> str:
         return next(task for task in self.tasks if selectors_of(task) <= set(inputs))

@@ -26,6 +26,7 @@ _SAMPLING_RATES = (
     "vae.config.sampling_rate",
     "vae.config.sample_rate",
 )
+_USUAL_FPS = 16
 _ENLARGES = re.compile("Upscale|SuperResolution")
 
 
@@ -50,7 +51,13 @@ def describe_tasks(tasks: Mapping[str, Task], ip_adapter_scale: float | None, ma
         why_no_lora=why_no_lora if _find(own, "load_lora_weights") else "it has no LoRA loader",
         why_no_scheduler="its two solvers must keep in step" if "audio_scheduler" in own.components else None,
         may_pause=may_pause,
+        frame_rate=frame_rate(own),
+        frame_multiple=_number(own, "vae_scale_factor_temporal", "vae_temporal_compression_ratio"),
     )
+
+
+def frame_rate(pipeline: Any) -> float:
+    return getattr(pipeline, "fps", _USUAL_FPS)
 
 
 def sampling_rate(pipeline: Any) -> int | None:

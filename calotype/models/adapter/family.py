@@ -12,8 +12,8 @@ from calotype.inputs.attachments import CONTROLNET, IMAGE_ENCODER
 from calotype.loader.components import Loader
 from calotype.loader.lora.converter import Converter
 from calotype.models.adapter.calling import Row, prepare_inputs
-from calotype.models.adapter.contract import PipelineCall
-from calotype.models.adapter.describing import describe_tasks, sampling_rate
+from calotype.models.adapter.contract import PipelineCall, frame_rate_of
+from calotype.models.adapter.describing import describe_tasks, frame_rate, sampling_rate
 from calotype.models.adapter.ip_adapters import IPAdapters
 from calotype.models.adapter.loras import PipelineLoRAs, needs_own_loader
 from calotype.models.adapter.opening import open_pipeline
@@ -26,8 +26,6 @@ from calotype.models.adapter.tasks import find_tasks
 from calotype.models.base.family import Decoded, WholeFamily, finite
 from calotype.models.base.state import DiffusionRequestState
 from calotype.request import LoRAFile
-
-_USUAL_FPS = 16
 
 
 class DiffusersAdapter(WholeFamily):
@@ -146,7 +144,7 @@ class DiffusersAdapter(WholeFamily):
         if signature.kind == "images":
             return None
         settings = state.sampling.extra_args
-        return settings.get("fps") or settings.get("frame_rate") or getattr(self._own, "fps", _USUAL_FPS)
+        return frame_rate_of(settings) or frame_rate(self._own)
 
 
 def _ip_adapter_scale(state: DiffusionRequestState, inputs: Mapping[str, Any]) -> Any:

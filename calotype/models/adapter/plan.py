@@ -24,7 +24,7 @@ from calotype.models.adapter.checks import (
     settle_control_size,
     settle_controlnets,
 )
-from calotype.models.adapter.contract import OWN, PipelineCall, Report, selectors_of
+from calotype.models.adapter.contract import OWN, PipelineCall, Report, frame_rate_of, selectors_of
 from calotype.models.adapter.source import find_call
 from calotype.request import DiffusionRequest, Plan
 
@@ -87,6 +87,10 @@ class AdapterPlanner(Planner):
         if self.config.max_paused_calls != DiffusionConfig.max_paused_calls and not self._may_pause:
             raise InvalidRequestError("max_paused_calls needs step_execution unset, and a runner that lets calls pause")
         super().adopt_report(report)
+        self.color_format = self._call.color_format
+        if self.output_kind == "frames":
+            self.frame_rate = frame_rate_of(self.plain_defaults()) or self._report.frame_rate
+            self.frame_multiple = self._report.frame_multiple
 
     def _name_pictures(self) -> None:
         """For the client, which reads the files."""
@@ -122,6 +126,13 @@ class AdapterPlanner(Planner):
 
     def argument_names(self) -> list[str]:
         return sorted({name for task in self._report.tasks for name in self._for_task(task)._task_names()})
+
+    def plain_defaults(self) -> dict[str, Any]:
+        """Of all tasks, without the arguments that this pipeline has to refuse."""
+        defaults: dict[str, Any] = {}
+        for task in [*self._report.tasks, OWN]:
+            defaults |= self._for_task(task)._settle({})
+        return {name: value for name, value in defaults.items() if name not in self._refusals()}
 
     def parameters(self) -> dict[str, Parameter]:
         plain = (name for name in self._types if name not in self.input_names)
@@ -162,17 +173,22 @@ class AdapterPlanner(Planner):
         if self.checkpoint.has("scheduler"):  # an argument of the pipeline's own keeps its name
             parameters |= {name: own for name, own in self.solver_parameters().items() if name not in self._types}
         parameters["output_type"] = Parameter(checks.choice(*types), usual if usual in types else types[0])
-        refusals = {
+        for name, reason in self._refusals().items():
+            if name in parameters:
+                parameters[name] = _only(parameters[name].default, f"is not available for {call.pipeline}: {reason}")
+        return parameters
+
+    def _refusals(self) -> dict[str, str]:
+        """Why this pipeline lacks arguments that others take."""
+        report = self._report
+        reasons = {
             "quality": "it needs a native family",
             "preview_every": None if report.can_preview else "only its own code can decode its latents",
             "vae_tiling": None if report.can_tile else "it has no VAE that decodes in tiles",
             "lora": report.why_no_lora,
             "scheduler": report.why_no_scheduler,
         }
-        for name, reason in refusals.items():
-            if reason is not None and name in parameters:
-                parameters[name] = _only(parameters[name].default, f"is not available for {call.pipeline}: {reason}")
-        return parameters
+        return {name: reason for name, reason in reasons.items() if reason is not None}
 
     def sharded_counts(self) -> tuple[int, tuple[int, ...]]:
         return 1, ()

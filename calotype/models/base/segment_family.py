@@ -81,7 +81,7 @@ class SegmentFamily(NativeFamily):
 
     def report(self) -> dict[str, Any]:
         token = self.channels * math.prod(self.patch) * (self.latent_dtype or self.dtype).itemsize
-        return {"bytes_per_latent_token": token, "bytes_per_value": self.dtype.itemsize}
+        return {"bytes_per_latent_token": token, "bytes_per_value": self.dtype.itemsize, "frame_rate": self.frame_rate}
 
     # What a family supplies or refines.
 

@@ -1,0 +1,130 @@
+"""Which of a model's own arguments an HTTP caller may set, and to what. None may name a path, a URL or code."""
+
+import contextlib
+import json
+import math
+import re
+from typing import Any
+
+from starlette.datastructures import UploadFile
+
+from calotype.client import ModelInfo
+from calotype.client.arguments import picture_arguments
+from calotype.client.pictures import PictureSource
+from calotype.config import unknown_name
+from calotype.serve.errors import UPLOAD_ONLY, ApiError
+from calotype.serve.schema import Form, ModelRequest
+
+_FOR_PYTHON = "is for the Python client"
+_WITHHELD = {
+    "height": "is part of size",
+    "width": "is part of size",
+    "mask_image": "is called mask here",
+    "output_type": _FOR_PYTHON,
+    "output_device": _FOR_PYTHON,
+    "return_trajectory": _FOR_PYTHON,
+}
+_COUNT = re.compile(r"num_\w+_per_prompt")
+_PROMPT = re.compile(r"(\w+_)?prompt(_\d)?")
+_WORD = re.compile(r"[\w-]{1,40}", re.ASCII)
+_OF_VIDEOS = {"image": "input_reference"}
+_OF_IMAGES = {"mask_image": "mask"}
+
+
+def plain_fields(info: ModelInfo) -> list[str]:
+    names = {*info.defaults, "priority"} - {"lora", "quality", *_WITHHELD}
+    return sorted(name for name in names if not _COUNT.fullmatch(name) and not name.endswith("_kwargs"))
+
+
+def upload_fields(info: ModelInfo) -> list[str]:
+    if info.output_kind == "frames":
+        return [_OF_VIDEOS.get(name, name) for name in picture_arguments(info) if name not in _WITHHELD]
+    return [_OF_IMAGES.get(name, name) for name in picture_arguments(info)]
+
+
+def with_field_names(message: str, info: ModelInfo) -> str:
+    """The engine's words, with the names that HTTP callers know."""
+    for argument, field in (_OF_VIDEOS if info.output_kind == "frames" else _OF_IMAGES).items():
+        message = re.sub(rf"\b{argument}\b", field, message)
+    return message
+
+
+def extra_arguments(body: ModelRequest, info: ModelInfo) -> dict[str, Any]:
+    """The fields that the schema does not list. Blocks while it reads the headers of pictures."""
+    arguments = {}
+    is_form = isinstance(body, Form)
+    for field, value in (body.model_extra or {}).items():
+        name = field.removesuffix("[]") if is_form else field
+        if name != field and (name in body.model_fields_set or name in arguments):
+            raise ApiError(400, f"give {name} or {field}, not both", param=field)
+        _check_name(name, body, info)
+        if name != field and not isinstance(value, list):
+            value = [value]
+        if name in picture_arguments(info):
+            arguments[name] = pictures(name, value if isinstance(value, list) else [value], info)
+        else:
+            arguments[name] = _plain(name, _from_text(name, value, info) if is_form else value, info)
+    return arguments
+
+
+def pictures(field: str, uploads: list[Any], info: ModelInfo) -> PictureSource | list[PictureSource]:
+    """They are never read as videos, because a playlist is one, and names other files."""
+    if not uploads or not all(isinstance(upload, UploadFile) for upload in uploads):
+        raise ApiError(400, f"{field}: {UPLOAD_ONLY}", param=field)
+    limit = info.config.max_input_pixels
+    if len(uploads) == 1:
+        return PictureSource(uploads[0].file, field, limit)
+    return [PictureSource(upload.file, f"{field}[{index}]", limit) for index, upload in enumerate(uploads)]
+
+
+def _check_name(name: str, body: ModelRequest, info: ModelInfo) -> None:
+    if name in _WITHHELD:
+        raise ApiError(400, f"{name} {_WITHHELD[name]}", param=name, code="unsupported_parameter")
+    if name.partition("[")[0] in ("images", "input_reference") and name not in info.arguments:  # as URLs or file ids
+        raise ApiError(400, f"{name}: {UPLOAD_ONLY}", param=name)
+    if name == "image" and info.output_kind == "frames":
+        raise ApiError(400, "image is called input_reference here", param=name, code="unsupported_parameter")
+    if name in (*plain_fields(info), *picture_arguments(info)):
+        return
+    if _COUNT.fullmatch(name):
+        message = f"{name} is called n for pictures, and each video is a request of its own"
+        raise ApiError(400, message, param=name, code="unsupported_parameter")
+    if name in info.arguments:
+        raise ApiError(400, f"{name} {_FOR_PYTHON}", param=name, code="unsupported_parameter")
+    known = {*type(body).model_fields, *plain_fields(info), *upload_fields(info)}
+    raise ApiError(400, str(unknown_name("field", name[:100], known)), param=name, code="unknown_parameter")
+
+
+def _from_text(name: str, value: Any, info: ModelInfo) -> Any:
+    """A form has only text, so numbers, flags and lists are read as JSON."""
+    if isinstance(value, list):
+        return [_from_text(name, item, info) for item in value]
+    if isinstance(value, str) and not _takes_text(name, value, info):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _plain(name: str, value: Any, info: ModelInfo) -> Any:
+    if isinstance(value, str) and _takes_text(name, value, info):
+        return value
+    if all(map(_is_number, value if isinstance(value, list) else [value])):
+        return value
+    allowed = "a number, true, false or a list of numbers"
+    if _PROMPT.fullmatch(name):
+        allowed = "text"
+    elif isinstance(info.defaults.get(name), str):
+        allowed = f"a single word, such as {info.defaults[name]!r}"
+    raise ApiError(400, f"over HTTP, {name} must be {allowed}", param=name)
+
+
+def _takes_text(name: str, text: str, info: ModelInfo) -> bool:
+    """Under another name, a pipeline might open the text as a path or a URL."""
+    if _PROMPT.fullmatch(name) and not isinstance(info.defaults.get(name), bool):
+        return True
+    default = info.defaults.get(name)
+    return isinstance(default, str) and bool(_WORD.fullmatch(default) and _WORD.fullmatch(text))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
