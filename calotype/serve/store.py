@@ -133,7 +133,7 @@ class Store:
             self._shelf.write(key, name, content)
 
     def _make_room(self, num_bytes: int) -> int:
-        """Returns the bytes that are then taken. It counts anew each time, because other servers may share the shelf."""
+        """Returns the bytes that are then taken. It counts anew, because other servers may share the shelf."""
         if num_bytes > self._max_bytes:
             raise TooLargeError(f"{num_bytes} bytes, and this server stores {self._max_bytes}")
         finished = []

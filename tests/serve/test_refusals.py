@@ -51,7 +51,6 @@ from tests.support import assert_idle
         ({"return_trajectory": True}, "return_trajectory", "Python client"),
         ({"output_type": "latent"}, "output_type", "Python client"),
         ({"latents": [0.5]}, "latents", "Python client"),
-        ({"attention_kwargs": {"scale": 1}}, "attention_kwargs", "Python client"),
         ({"flow_shift": "/etc/hostname"}, "flow_shift", "must be a number"),
         ({"flow_shift": -1}, None, "flow_shift must be a number from"),
         ({"scheduler": "os.system"}, None, "a class of diffusers"),

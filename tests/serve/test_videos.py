@@ -41,7 +41,7 @@ STORED_BY_VERSION_1 = {
 @pytest.fixture(scope="module")
 def wan(tmp_path_factory):
     """It makes videos from text, or from a picture."""
-    defaults = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 4, "max_sequence_length": 16}
+    defaults = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 4, "max_sequence_length": 16}
     return with_defaults(checkpoint("wan-5b"), tmp_path_factory.mktemp("video") / "wan", **defaults)
 
 
@@ -120,7 +120,7 @@ def test_progress_is_the_share_of_steps_and_the_thumbnail_is_the_latest_preview(
         eventually(lambda: server.videos.retrieve(video.id).progress == 30, PATIENCE)
         running = server.videos.retrieve(video.id)
         assert (running.status, running.preview_step, running.expires_at) == ("in_progress", 3, None)
-        assert opened(server.videos.download_content(video.id, variant="thumbnail").read()).size == (48, 32)
+        assert opened(server.videos.download_content(video.id, variant="thumbnail").read()).size == (32, 32)
         with pytest.raises(openai.ConflictError, match="in_progress"):
             server.videos.download_content(video.id)
     assert server.videos.poll(video.id, poll_interval_ms=20).status == "completed"
