@@ -1,14 +1,13 @@
 """The `calotype` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
 
-import argparse
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
 
 from calotype import __version__
+from calotype.cli.parser import Parser
 from calotype.errors import CalotypeError
 from calotype.logs import one_line
 
@@ -20,31 +19,29 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"calotype: error: {message} (see `{self.prog} --help`)\n")
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = _Parser(prog="calotype", description="An inference engine for diffusion transformers.")
+    parser = Parser(
+        prog="calotype",
+        description="An inference engine for diffusion transformers.",
+        epilog='Try: calotype generate demo "a red circle on a blue background"',
+    )
     parser.add_argument("--version", action="version", version=f"calotype {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if arguments[:1] == [name]:
-            module = importlib.import_module(f"calotype.cli.{name}")
-            module.add_arguments(command)
-            parsed = command.parse_intermixed_args(arguments[1:])
-            return _run(module.run, parsed)
+            return _run(name, command, arguments[1:])
     parser.parse_args(arguments or ["--help"])
     return parser.error("the command comes first")
 
 
-def _run(run: Callable[[argparse.Namespace], int], parsed: argparse.Namespace) -> int:
+def _run(name: str, parser: Parser, arguments: Sequence[str]) -> int:
+    module = importlib.import_module(f"calotype.cli.{name}")
+    module.add_arguments(parser)
     logging.basicConfig(format="calotype: %(message)s")
     try:
-        return run(parsed)
+        return module.run(parser.parse_command(arguments))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -35,6 +35,7 @@ With a peer, single and video also give each contender's share of the matrix-rat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = _EPILOG.format(
         workloads="\n".join(f"  {name:<9} {summary}" for name, summary in _WORKLOADS.items()),
@@ -43,7 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add(
-        "--workload", nargs="+", choices=_WORKLOADS, default=[], metavar="NAME", help="default: all that suit the model"
+        "--workload",
+        nargs="+",
+        choices=_WORKLOADS,
+        default=[],
+        metavar="NAME",
+        help="the workloads to time, from the list below (default: all that suit the model)",
     )
     add(
         "--peer",
@@ -58,7 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive_integer, metavar="N", help="the steps of every request")
     add("--frames", type=positive_integer, metavar="N", help="the frames of video")
     add("--requests", type=positive_integer, metavar="N", help="the requests of small, edits and poisson")
-    add("--repeats", type=positive_integer, metavar="N", help="default: 5 for single and video, 1 for poisson, else 3")
+    add(
+        "--repeats",
+        type=positive_integer,
+        metavar="N",
+        help="timed runs of each workload (default: 5 for single and video, 1 for poisson, else 3)",
+    )
     add("--output", type=Path, metavar="DIR", help="write report.json and report.png here")
     add_engine_options(parser)
 

@@ -13,13 +13,15 @@ from calotype.config import DiffusionConfig
 from calotype.errors import InvalidRequestError, describe
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "numpy", "pyzmq", "msgspec")
-_SIZES = ("height", "width", "num_frames")
+_SIZES = {"height": "height in pixels", "width": "width in pixels", "num_frames": "number of frames"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
     parser.add_argument("--gpu-gb", type=positive_number, metavar="N", help="plan for a GPU of this advertised size")
-    for name in _SIZES:
-        parser.add_argument(flag_of(name), type=positive_integer, metavar="N", help="of the request to plan for")
+    for name, meaning in _SIZES.items():
+        summary = f"the {meaning} of the request to plan for"
+        parser.add_argument(flag_of(name), type=positive_integer, metavar="N", help=summary)
     add_engine_options(parser, needs_model=False)
 
 

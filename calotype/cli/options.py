@@ -10,35 +10,75 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from calotype.cli.engine_help import ENGINE_HELP
 from calotype.config import CHOICES, MAY_BE_SEVERAL, DiffusionConfig
 from calotype.errors import InvalidRequestError
 
 _TYPES = {"int": int, "float": float}
 _REPEATED = ("components", "merged_lora")
+_METAVARS = {"socket_path": "PATH", "profile_dir": "FOLDER"}
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 LORA_FORM = "PATH[:SCALE][:TARGET]"
+PATH_METAVARS = ("PATH", "FILE", "FOLDER", "DIR")
 
 
 def add_engine_options(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> None:
-    """`model`, and a flag for each field of `DiffusionConfig`."""
-    parser.add_argument("model", nargs=None if needs_model else "?", help="a hub id, a checkpoint's folder, or 'demo'")
+    """`model`, `--config`, and a flag for each field of `DiffusionConfig`.
+
+    In the namespace, `from_config` names the values that came from the file.
+    """
+    parser.set_defaults(needs_model=needs_model, from_config=frozenset())
+    parser.add_argument("model", nargs="?", help="a hub id, a checkpoint's folder, or 'demo'")
+    parser.add_argument("--config", metavar="FILE", help="a TOML file with the model and any flags; flags here win")
     group = parser.add_argument_group("engine options", "The options of calotype.Client; docs/api.md explains them.")
     for field in dataclasses.fields(DiffusionConfig)[1:]:
-        if field.name in _REPEATED:
-            continue
-        flag = flag_of(field.name)
-        kind = str(field.type).removesuffix(" | None")
-        common: dict[str, Any] = {"default": argparse.SUPPRESS}
-        if field.default is not None:
-            common["help"] = f"default: {field.default}"
-        if kind == "bool":
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, **common)
-        elif field.name in CHOICES:
-            group.add_argument(flag, choices=CHOICES[field.name], **common)
-        else:
-            group.add_argument(flag, type=_TYPES.get(kind, str), metavar="N" if kind in _TYPES else "TEXT", **common)
-    repeated: dict[str, Any] = {"action": "append", "default": argparse.SUPPRESS, "help": "may be repeated"}
-    group.add_argument("--component", dest="components", type=_component, metavar="NAME=PATH", **repeated)
-    group.add_argument("--merged-lora", type=lora_entry, metavar=LORA_FORM, **repeated)
+        if field.name not in _REPEATED:
+            group.add_argument(flag_of(field.name), default=argparse.SUPPRESS, help=_help(field), **_reading(field))
+    group.add_argument(
+        "--component",
+        dest="components",
+        action="append",
+        type=_component,
+        default=argparse.SUPPRESS,
+        metavar="NAME=PATH",
+        help=f"{ENGINE_HELP['components']}; may be repeated",
+    )
+    group.add_argument(
+        "--merged-lora",
+        action="append",
+        type=lora_entry,
+        default=argparse.SUPPRESS,
+        metavar=LORA_FORM,
+        help=f"{ENGINE_HELP['merged_lora']}; may be repeated",
+    )
+
+
+def _help(field: dataclasses.Field[Any]) -> str:
+    meaning = ENGINE_HELP.get(field.name, "")
+    default = field.default
+    if default is None:
+        return meaning
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    return f"{meaning} (default: {default})"
+
+
+def _reading(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """The arguments of `add_argument` that say how this field's flag is read."""
+    kind = str(field.type).removesuffix(" | None")
+    if kind == "bool":
+        return {"action": argparse.BooleanOptionalAction}
+    if field.name == "dtype":
+        return {"type": _dtype, "choices": (*CHOICES["dtype"], *_SHORT_DTYPES)}
+    if field.name in CHOICES:
+        return {"choices": CHOICES[field.name]}
+    if kind in _TYPES:
+        return {"type": _TYPES[kind], "metavar": "N"}
+    return {"metavar": _METAVARS.get(field.name, "TEXT")}
+
+
+def _dtype(text: str) -> str:
+    return _SHORT_DTYPES.get(text, text)
 
 
 def lora_entry(text: str) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """The files that `calotype generate` reads and writes."""
 
-import codecs
 import dataclasses
 import itertools
 import os
 import re
-import sys
 from pathlib import Path
 
+from calotype.cli.text_files import read_text
 from calotype.client import Result
 from calotype.client.files import SUFFIXES, check_fps, output_paths
 from calotype.errors import InvalidRequestError
@@ -15,17 +14,7 @@ from calotype.errors import InvalidRequestError
 
 def read_prompts(name: str) -> list[str]:
     """The non-blank lines of a text file, as any editor saves it."""
-    try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8")
-        if "\0" in text:  # UTF-16 without its mark
-            raise UnicodeError
-    except OSError as error:
-        raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from error
-    except UnicodeError:
-        raise InvalidRequestError(f"{name} is not UTF-8 text; save it as UTF-8") from None
-    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", text.removesuffix("\x1a")))
+    lines = (line.lstrip("\ufeff").strip() for line in re.split(r"[\r\n]", read_text(name)))
     if not (prompts := [line for line in lines if line]):
         raise InvalidRequestError(f"{name} holds no prompt")
     return prompts

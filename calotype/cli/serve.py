@@ -1,14 +1,17 @@
 """`calotype serve`: keep an engine running for other programs."""
 
 import argparse
+import dataclasses
 import importlib.util
 import logging
 import os
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from calotype.cli.config_file import parse_settings
 from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_integer, positive_number
 from calotype.errors import CalotypeError, InvalidRequestError
 from calotype.serve.options import HttpOptions
@@ -17,7 +20,7 @@ KEY_VARIABLE = "CALOTYPE_API_KEY"
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 _PLAIN_HTTP_OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
     "host": (str, "the address to listen on"),
-    "port": (int, "0 takes any free port"),
+    "port": (int, "the port to listen on; 0 takes any free one"),
     "max_body_mb": (positive_number, "the largest request, in MiB"),
     "max_buffered_mb": (positive_number, "all uploads and unsent responses together, in MiB"),
     "max_connections": (positive_integer, "open connections, and at most half of `ulimit -n`"),
@@ -29,13 +32,16 @@ _PLAIN_HTTP_OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]\n       %(prog)s --config FILE [options]"
     levels = ("debug", "info", "warning", "error")
-    parser.add_argument("--log-level", choices=levels, default="info", help="default: info")
+    parser.add_argument(
+        "--log-level", choices=levels, default="info", help="the least severe lines to log (default: info)"
+    )
     parser.add_argument(
         "--drain-seconds", type=positive_number, default=600, metavar="N", help="how long SIGTERM waits (default: 600)"
     )
     http = parser.add_argument_group("HTTP", "OpenAI's images and videos APIs, and a page; see docs/serving.md.")
-    http.add_argument("--http", action="store_true", help="also serve HTTP; needs calotype[serve]")
+    http.add_argument("--http", action=argparse.BooleanOptionalAction, help="also serve HTTP; needs calotype[serve]")
     for name, (kind, meaning) in _PLAIN_HTTP_OPTIONS.items():
         http.add_argument(
             flag_of(name),
@@ -54,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGIN",
         help="let pages of this origin, or of any with '*', call the server; may be repeated",
     )
-    http.add_argument("--open-metrics", action="store_const", const=True, help="serve /metrics without the API key")
+    http.add_argument(
+        "--open-metrics", action=argparse.BooleanOptionalAction, help="serve /metrics without the API key"
+    )
     add_engine_options(parser)
 
 
@@ -67,7 +75,11 @@ def run(parsed: argparse.Namespace) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s server: %(message)s", force=True)
     logging.getLogger("calotype").setLevel(parsed.log_level.upper())  # the engine and its workers take this level
     front_end = None
-    if http_options := _http_options(parsed):
+    http_options = None
+    if parsed.http is None:
+        _refuse_http_flags(parsed)
+    if parsed.http:
+        http_options = _http_options(parsed)
         if not all(map(importlib.util.find_spec, _EXTRA)):
             raise CalotypeError("--http needs the serve extra; get it with: pip install 'calotype[serve]'")
         from calotype.serve.server import HttpServer
@@ -82,18 +94,43 @@ def run(parsed: argparse.Namespace) -> int:
         print(f"Python: calotype.Client.connect({service.client.address!r})", flush=True)
         if front_end is not None:
             print(f"HTTP: {front_end.url}/v1", flush=True)
+            print(f"Page: {front_end.url}/", flush=True)
         return await service.run(front_end, parsed.drain_seconds)
 
     return asyncio.run(serve())
 
 
-def _http_options(parsed: argparse.Namespace) -> HttpOptions | None:
-    names = (*_PLAIN_HTTP_OPTIONS, "api_key", "model_name", "lora", "store_dir", "cors_origins", "open_metrics")
-    given = {name: value for name in names if (value := vars(parsed)[name]) is not None}
-    if not parsed.http:
-        if given:
-            raise InvalidRequestError(f"{flag_of(next(iter(given)))} needs --http")
-        return None
+def settings_from(mapping: Mapping[str, Any]) -> tuple[str, dict[str, Any], HttpOptions]:
+    """The model, the engine's options and the HTTP options, from the keys of a config file. `http` is implied.
+
+    `log_level` and `drain_seconds` are checked but not returned: they belong to the process that serves.
+    """
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    parsed = parser.parse_args([])
+    vars(parsed).update(parse_settings(parser, mapping))
+    if not parsed.model:
+        raise InvalidRequestError("the key model is missing; give a hub id, a checkpoint's folder or 'demo'")
+    if parsed.http is False:
+        raise InvalidRequestError("http cannot be false here, where only HTTP is served")
+    return parsed.model, engine_options(parsed), _http_options(parsed)
+
+
+def _given_http_flags(parsed: argparse.Namespace) -> dict[str, Any]:
+    names = ["lora", *(field.name for field in dataclasses.fields(HttpOptions))]
+    return {name: value for name in names if (value := vars(parsed).get(name)) is not None}
+
+
+def _refuse_http_flags(parsed: argparse.Namespace) -> None:
+    for name in _given_http_flags(parsed):
+        if name in parsed.from_config:
+            raise InvalidRequestError(f"{parsed.config}: {name} needs http = true")
+        flag = "--cors-origin" if name == "cors_origins" else flag_of(name)
+        raise InvalidRequestError(f"{flag} needs --http")
+
+
+def _http_options(parsed: argparse.Namespace) -> HttpOptions:
+    given = _given_http_flags(parsed)
     key = given.setdefault("api_key", os.environ.get(KEY_VARIABLE))
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
         raise InvalidRequestError(f"the API key (--api-key or {KEY_VARIABLE}) must be visible ASCII, and not empty")
