@@ -59,8 +59,8 @@ def _actions_by_key(parser: argparse.ArgumentParser) -> dict[str, argparse.Actio
         if action.dest in _NOT_KEYS:
             continue
         flags = [flag for flag in action.option_strings if not flag.startswith("--no-")]
-        for name in (action.dest, *flags):
-            actions[name.lstrip("-").replace("-", "_")] = action
+        names = [name.lstrip("-").replace("-", "_") for name in (action.dest, *flags)]
+        actions |= dict.fromkeys(names, action)
     return actions
 
 

@@ -1,18 +1,16 @@
 """`calotype doctor MODEL`: the memory plan that an engine would make, without the weights."""
 
 import dataclasses
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from calotype.attention import fp8_checks
 from calotype.cli.options import flag_of
+from calotype.cli.outlines import planner_without_weights
 from calotype.config import DiffusionConfig
 from calotype.engine.startup import check_layout
 from calotype.errors import InvalidRequestError
-from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.hub_outline import Outline
 from calotype.inputs.lora_files import find_merged_loras, is_on_hub, parse_entries
 from calotype.inputs.own_requests import USUAL_SIDE
@@ -23,7 +21,6 @@ from calotype.loader.quantiser import Quantiser
 from calotype.memory.host import host_memory
 from calotype.memory.plan import HOST_MARGIN, MemoryPlan
 from calotype.memory.wording import gib, what_is_offloaded
-from calotype.models.registry import choose_planner
 from calotype.request import DiffusionRequest
 from calotype.runner import device as devices
 from calotype.runner.forecast import Forecast, NativeForecast, make_forecast, usual_request, workload_of
@@ -41,17 +38,7 @@ def report(config: DiffusionConfig, gpu_gb: float | None, size: dict[str, int]) 
     `size` has the request's arguments that differ from the defaults.
     """
     _check_local_loras(config)
-    outlines: list[Outline] = []
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def open_outline(repo_id: str, revision: str | None) -> Outline:
-            outlines.append(Outline(repo_id, revision, Path(scratch, str(len(outlines)))))
-            return outlines[-1]
-
-        checkpoint = Checkpoint.find(
-            config.model, config.revision, components=config.components, variant=config.variant, hub=open_outline
-        )
-        planner = choose_planner(checkpoint, config)(checkpoint, config)
+    with planner_without_weights(config) as (planner, outlines):
         check_layout(config, planner)
         fit = _Fit(config, planner, gpu_gb, size)
         for name, text in (_family_line(planner), _download_line(outlines), *fit.lines()):

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import json
+import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import calotype
-from calotype.cli.options import (
-    LORA_FORM,
-    add_engine_options,
-    engine_options,
-    lora_entry,
-    phase_printer,
-    positive_integer,
-)
+from calotype.cli import request_flags
+from calotype.cli.options import add_engine_options, engine_options, phase_printer
+from calotype.cli.parser import looks_like_model
 from calotype.config import DiffusionConfig
 from calotype.errors import CalotypeError, EngineDeadError, InvalidRequestError
 from calotype.logs import one_line
@@ -29,92 +23,101 @@ if TYPE_CHECKING:
 
     from calotype.cli.paths import Destination
 
-_REQUEST_FLAGS: dict[str, tuple[tuple[str, ...], Callable[[str], Any], str]] = {
-    "num_outputs_per_prompt": (("-n",), positive_integer, "outputs per prompt; output i uses seed + i"),
-    "seed": (("--seed",), int, "default: random"),
-    "num_inference_steps": (("--steps", "--num-inference-steps"), positive_integer, "denoising steps"),
-    "height": (("--height",), int, "in pixels"),
-    "width": (("--width",), int, "in pixels"),
-    "num_frames": (("--num-frames",), int, "for video"),
-    "negative_prompt": (("--negative-prompt",), str, "what guidance steers away from"),
-    "guidance_scale": (("--guidance-scale",), float, "the guidance of most models"),
-    "true_cfg_scale": (("--true-cfg-scale",), float, "the guidance of Qwen-Image"),
-    "output_resolution": (("--output-resolution",), int, "Qwen-Image's default side, and that of its references"),
-    "scheduler": (("--scheduler",), str, "a scheduler class of diffusers, in place of the checkpoint's"),
-    "flow_shift": (("--flow-shift",), float, "the shift of a flow model's schedule"),
-    "quality": (("--quality",), str, "'exact' (the default) or 'fast'"),
-}
-_PICTURE_FLAGS = {
-    "image": ("--image", "a picture to edit"),
-    "control_image": ("--control-image", "a picture that a ControlNet follows"),
-    "ip_adapter_image": ("--ip-adapter-image", "a picture for an IP-Adapter"),
-    "video": ("--video", "a video file, or a picture for each frame"),
-}
+_EXAMPLE = "a red circle on a blue background"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [PROMPT ...] [options]"
-    request = parser.add_argument_group("request", "What is left out takes the checkpoint's or the pipeline's default.")
+    request_flags.add_request_flags(parser)
     add_engine_options(parser)
-    parser.add_argument("prompts", nargs="*", metavar="prompt", help="one or more prompts, which run together")
-    parser.add_argument("-f", "--prompts-file", metavar="FILE", help="one prompt per line; - for standard input")
-    parser.add_argument("-o", "--output", default=".", metavar="PATH", help="a file, or a folder (default: this one)")
-    parser.add_argument("--overwrite", action="store_true", help="replace the file that -o names if it exists")
-    parser.add_argument("-q", "--quiet", action="store_true", help="print only the names of the files")
-    parser.add_argument(
-        "--fps", type=float, metavar="N", help="the frame rate of saved videos; a model's own argument is --set fps=N"
-    )
-    for name, (flag, summary) in _PICTURE_FLAGS.items():
-        request.add_argument(flag, dest=name, action="append", metavar="FILE", help=f"{summary}; may be repeated")
-    for name, (flags, kind, summary) in _REQUEST_FLAGS.items():
-        request.add_argument(*flags, dest=name, type=kind, metavar="TEXT" if kind is str else "N", help=summary)
-    request.add_argument("--lora", action="append", type=lora_entry, metavar=LORA_FORM, help="may be repeated")
-    request.add_argument("--vae-tiling", action="store_const", const=True, help="decode in tiles, to save memory")
-    request.add_argument(
-        "--set",
-        action="append",
-        type=_setting,
-        default=[],
-        metavar="NAME=VALUE",
-        help="any other argument of the pipeline, as JSON or plain text: --set 'sigmas=[1,0.5]'",
-    )
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="prompt", help="one or more prompts, each in quotes, which run together")
+    add("--prompt", action="append", metavar="TEXT", help="one more prompt; may be repeated")
+    add("-f", "--prompts-file", metavar="FILE", help="one prompt per line; - for standard input")
+    add("-o", "--output", default=".", metavar="PATH", help="a file, or a folder (default: this one)")
+    add("--overwrite", action="store_true", help="replace the file that -o names if it exists")
+    add("-q", "--quiet", action="store_true", help="print only the names of the files")
+    add("--fps", type=float, metavar="N", help="the frame rate of saved videos; a model's own argument is --set fps=N")
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from calotype.cli.paths import Destination, read_prompts
+    from calotype.cli.paths import Destination
 
-    prompts = parsed.prompts
-    if parsed.prompts_file:
-        prompts = prompts + read_prompts(parsed.prompts_file)
-    if not prompts:
-        raise InvalidRequestError('give a prompt: calotype generate demo "a red circle on a blue background"')
-    names = (*_REQUEST_FLAGS, "lora", "vae_tiling")
-    arguments = {name: value for name in names if (value := getattr(parsed, name)) is not None} | dict(parsed.set)
-    if arguments.get("return_trajectory"):
-        raise InvalidRequestError("a trajectory cannot be saved; return_trajectory is for the Python client")
+    _check_model(parsed)
+    prompts = _gather_prompts(parsed)
+    arguments = request_flags.plain_arguments(parsed)
     options = engine_options(parsed)
     # Whatever can be checked is checked before the minutes that a model takes to load.
-    arguments |= _read_inputs(parsed, DiffusionConfig.from_options(parsed.model, **options))
+    config = DiffusionConfig.from_options(parsed.model, **options)
+    arguments |= request_flags.read_inputs(parsed, config)
     outputs = parsed.num_outputs_per_prompt or 1
     destination = Destination(parsed.output, len(prompts), outputs, parsed.overwrite, parsed.fps)
+    arguments = _check_against_model(parsed, config, prompts, arguments, destination)
     return asyncio.run(_generate(parsed, options, prompts, arguments, destination))
 
 
-def _read_inputs(parsed: argparse.Namespace, config: DiffusionConfig) -> dict[str, Any]:
-    """The arguments that name files. A video is only checked here, and decoded once the engine has room for it."""
-    from calotype.client.pictures import load_picture
-    from calotype.client.videos import VideoSource
+def _check_model(parsed: argparse.Namespace) -> None:
+    """Catch a prompt in the model's place. The engine explains any other wrong model."""
+    model = parsed.model
+    if looks_like_model(model) or os.path.exists(os.path.expanduser(model)) or "engine_backend" in parsed:
+        return
+    message = f"{model!r} is not a folder, a hub id or 'demo'"
+    if "model" in parsed.from_config:
+        raise InvalidRequestError(f"{parsed.config}: the model {message}")
+    raise InvalidRequestError(f'the model comes first, and {message}; try: calotype generate demo "{_EXAMPLE}"')
 
-    inputs: dict[str, Any] = {}
-    for name, (flag, _) in _PICTURE_FLAGS.items():
-        paths = getattr(parsed, name) or []
-        if len(paths) > 1:
-            inputs[name] = [load_picture(path, flag, config.max_input_pixels) for path in paths]
-        elif paths and name == "video":
-            inputs[name] = VideoSource(paths[0], flag, config)
-        elif paths:
-            inputs[name] = load_picture(paths[0], flag, config.max_input_pixels)
-    return inputs
+
+def _gather_prompts(parsed: argparse.Namespace) -> list[str]:
+    from calotype.cli.paths import read_prompts
+
+    sources = {name for name in ("prompts", "prompt", "prompts_file") if getattr(parsed, name)}
+    sources = (sources - parsed.from_config) or sources  # typed prompts replace all of the config file's
+    prompts = []
+    if "prompt" in sources:
+        prompts += parsed.prompt
+    if "prompts" in sources:
+        prompts += parsed.prompts
+        if "prompts" not in parsed.from_config and not parsed.quiet:
+            _warn_if_unquoted(prompts)
+    if "prompts_file" in sources:
+        prompts += read_prompts(parsed.prompts_file)
+    if not prompts:
+        raise InvalidRequestError(f'give a prompt: calotype generate demo "{_EXAMPLE}"')
+    return prompts
+
+
+def _warn_if_unquoted(prompts: list[str]) -> None:
+    """Only a warning, because several prompts of one word are a valid request."""
+    if len(prompts) > 1 and all(len(prompt.split()) == 1 for prompt in prompts):
+        joined = one_line(" ".join(prompts))
+        count = len(prompts)
+        print(f'calotype: making {count} prompts of one word each; for one prompt, write "{joined}"', file=sys.stderr)
+
+
+def _check_against_model(
+    parsed: argparse.Namespace,
+    config: DiffusionConfig,
+    prompts: list[str],
+    arguments: dict[str, Any],
+    destination: Destination,
+) -> dict[str, Any]:
+    """Refuse what the model's small files rule out. Returns `arguments` and any negative prompt for `--cfg`."""
+    from calotype.cli.preflight import open_preflight
+
+    with open_preflight(config) as preflight:
+        if preflight is None:
+            return arguments
+        info = preflight.info
+        destination.check_kind(info.output_kind)
+        # Without a negative prompt, `true_cfg_scale` would do nothing.
+        needs_negative = (parsed.cfg or 0) > 1 and request_flags.guidance_name(info) == "true_cfg_scale"
+        if needs_negative and "negative_prompt" not in preflight.defaults:
+            arguments = {"negative_prompt": " "} | arguments
+        try:
+            preflight.check(prompts, request_flags.with_guidance(arguments, parsed.cfg, info))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(request_flags.explain_settings(str(error), dict(parsed.set))) from None
+    return arguments
 
 
 async def _generate(
@@ -130,6 +133,7 @@ async def _generate(
     async with calotype.AsyncClient(parsed.model, on_phase=on_phase, **options) as client:
         info = client.info
         destination.check_kind(info.output_kind)
+        arguments = request_flags.with_guidance(arguments, parsed.cfg, info)
         if info.known_words and not parsed.quiet and not all(_has_any(prompt, info.known_words) for prompt in prompts):
             print(f"calotype: this model knows only these words: {', '.join(info.known_words)}", file=sys.stderr)
         window = asyncio.Semaphore(min(info.config.max_queue_size, 4 * info.config.max_num_seqs))
@@ -144,7 +148,8 @@ async def _generate(
             except EngineDeadError:
                 raise
             except CalotypeError as error:
-                failures.setdefault(str(error), []).append(repr(textwrap.shorten(prompts[index], 40)))
+                message = request_flags.explain_settings(str(error), dict(parsed.set))
+                failures.setdefault(message, []).append(repr(textwrap.shorten(prompts[index], 40)))
 
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         with tqdm(total=1.0, bar_format=layout, disable=parsed.quiet or not sys.stderr.isatty(), leave=False) as bar:
@@ -168,13 +173,3 @@ async def _follow(job: calotype.AsyncJob, bar: tqdm[Any], jobs: int) -> calotype
 
 def _has_any(prompt: str, words: tuple[str, ...]) -> bool:
     return not set(re.findall(r"\w+", prompt.lower())).isdisjoint(words)
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
-    try:
-        return name, json.loads(value)
-    except json.JSONDecodeError:
-        return name, value

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 import calotype
-from calotype.cli import generate
+from calotype.cli import generate, preflight
 from calotype.cli.options import add_engine_options, engine_options
 from calotype.cli.paths import read_prompts
 from tests.client.clips import clip, noise
@@ -54,6 +54,16 @@ def test_a_file_of_prompts_fills_a_folder_and_overwrites_nothing(tmp_path):
     assert (picture.text["prompt"], json.loads(picture.text["settings"])["seed"]) == (PROMPT, 8)
 
 
+def test_a_newcomers_flags_reach_the_picture(tmp_path):
+    flags = ["--prompt", PROMPT, "--size", "96x64", "--cfg", 3, "--dtype", "fp32", "--set", "use_kv_cache=False"]
+    done = run("generate", "demo", *flags, "--steps", 2, "-o", "out.png", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    picture = Image.open(tmp_path / "out.png")
+    settings = json.loads(picture.text["settings"])
+    assert (picture.size, picture.text["prompt"]) == ((96, 64), PROMPT)
+    assert (settings["true_cfg_scale"], settings["use_kv_cache"]) == (3, False)
+
+
 def test_an_edit_replaces_a_file_only_when_told_to(tmp_path):
     draw(Scene("square", "red", "white")).save(tmp_path / "in.jpg", quality=95)
     (tmp_path / "out.png").write_text("precious")
@@ -78,7 +88,7 @@ def test_an_edit_replaces_a_file_only_when_told_to(tmp_path):
         (["generate", "demo", "x", "-n", "0"], 2, "argument -n: '0' is not a positive integer"),
         (["generate", "demo", "x", "--set", "return_trajectory=true"], 1, "a trajectory cannot be saved"),
         (["paint"], 2, "invalid choice"),
-        pytest.param(["generate", "demo", "x", "-q", "--height", "100"], 1, "96 and 128", marks=pytest.mark.full),
+        (["generate", "demo", "x", "--height", "100"], 1, "96 and 128"),
     ],
 )
 def test_an_error_is_one_line(arguments, status, message, tmp_path):
@@ -134,6 +144,7 @@ def test_flags_for_pictures_and_video(tmp_path, monkeypatch):
         return arguments
 
     monkeypatch.setattr(generate, "_generate", record)
+    monkeypatch.setattr(preflight, "open_preflight", lambda config: contextlib.nullcontext())  # no model takes them all
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (8, 4)).save("a.png")
     (tmp_path / "a.mp4").write_bytes(clip(noise(3)))
