@@ -54,7 +54,7 @@ def parse_settings(parser: argparse.ArgumentParser, table: Mapping[str, Any]) ->
 
 
 def _actions_by_key(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
-    actions = {}
+    actions: dict[str, argparse.Action] = {}
     for action in parser._actions:
         if action.dest in _NOT_KEYS:
             continue

@@ -155,7 +155,7 @@ def _report_from_source(checkpoint: Checkpoint) -> Report | None:
 
 def _with_supplied(signature: Signature, checkpoint: Checkpoint) -> Signature:
     """With the arguments that the adapter may carry out for a pipeline that lacks them."""
-    supplied = {}
+    supplied: dict[str, str] = {}
     if "image" in signature.types:
         supplied |= {"height": "int", "width": "int"}
     if checkpoint.has("guider"):

@@ -72,14 +72,15 @@ def run(parsed: argparse.Namespace) -> int:
     from calotype.ipc.sockets import check_socket_path
     from calotype.serve.service import Service
 
+    http_options = None
+    if parsed.http:
+        http_options = _http_options(parsed)
+    elif parsed.http is None:  # --no-http sets them aside
+        _refuse_http_flags(parsed)
     logging.basicConfig(format="%(asctime)s %(levelname)s server: %(message)s", force=True)
     logging.getLogger("calotype").setLevel(parsed.log_level.upper())  # the engine and its workers take this level
     front_end = None
-    http_options = None
-    if parsed.http is None:
-        _refuse_http_flags(parsed)
-    if parsed.http:
-        http_options = _http_options(parsed)
+    if http_options is not None:
         if not all(map(importlib.util.find_spec, _EXTRA)):
             raise CalotypeError("--http needs the serve extra; get it with: pip install 'calotype[serve]'")
         from calotype.serve.server import HttpServer
@@ -122,11 +123,13 @@ def _given_http_flags(parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def _refuse_http_flags(parsed: argparse.Namespace) -> None:
-    for name in _given_http_flags(parsed):
-        if name in parsed.from_config:
-            raise InvalidRequestError(f"{parsed.config}: {name} needs http = true")
-        flag = "--cors-origin" if name == "cors_origins" else flag_of(name)
-        raise InvalidRequestError(f"{flag} needs --http")
+    name = next(iter(_given_http_flags(parsed)), None)
+    if name is None:
+        return
+    if name in parsed.from_config:
+        raise InvalidRequestError(f"{parsed.config}: {name} needs http = true")
+    flag = "--cors-origin" if name == "cors_origins" else flag_of(name)
+    raise InvalidRequestError(f"{flag} needs --http")
 
 
 def _http_options(parsed: argparse.Namespace) -> HttpOptions:

@@ -86,11 +86,10 @@ def test_the_command_line_wins(command):
         ('model = "demo"\nport = 80', "c.toml: port needs http = true"),
     ],
 )
-def test_an_error_names_the_file_and_the_key(content, message, command, monkeypatch):
-    monkeypatch.setattr("logging.basicConfig", lambda **options: None)
+def test_an_error_names_the_file_and_the_key(content, message, command):
     if content is not None:
         Path("c.toml").write_text(content)
-    done = command("serve", "--config", "c.toml", "--log-level", "warning")
+    done = command("serve", "--config", "c.toml")
     assert (done.status, done.err.count("\n")) == (1, 1)
     assert message in done.err
 

@@ -14,7 +14,7 @@ from calotype.models.adapter.describing import describe_tasks
 from calotype.models.adapter.plan import AdapterPlanner
 from calotype.models.adapter.tasks import find_tasks
 from tests.support import checkpoint, load_stock, picture
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, example_call
 from tests.support.hub import files_of, serving
 
 
@@ -89,7 +89,7 @@ def test_cfg_brings_the_negative_prompt_that_it_needs(command):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith("flux3")])  # those are modular
 def test_the_source_shows_every_argument_of_the_loaded_pipeline(family):
     config = DiffusionConfig.from_options(checkpoint(family), family="diffusers")
     planner = AdapterPlanner(Checkpoint(config.model), config)
@@ -98,6 +98,16 @@ def test_the_source_shows_every_argument_of_the_loaded_pipeline(family):
     with open_preflight(config) as preflight:
         assert set(planner.argument_names()) <= set(preflight.info.arguments)
         assert planner.output_kind == preflight.info.output_kind
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_request_that_runs_is_let_through(family):
+    arguments = example_call(family)
+    prompt = arguments.pop("prompt", None)
+    with open_preflight(DiffusionConfig.from_options(checkpoint(family))) as preflight:
+        pictures = dict.fromkeys(preflight._planner.required_pictures, picture(0))
+        preflight.check([prompt], pictures | arguments)
 
 
 def test_a_hub_model_is_refused_without_its_weights_or_torch(tmp_path):
