@@ -16,6 +16,7 @@ from calotype.models.adapter.tasks import find_tasks
 from tests.support import checkpoint, load_stock, picture
 from tests.support.checkpoints import FAMILIES, example_call
 from tests.support.hub import files_of, serving
+from tests.support.pipelines.attachments import publish_ip_adapter, save_controlnet
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,16 @@ def test_refused_before_the_engine_starts(family, flags, message, command):
 def test_a_mask_reaches_a_model_that_inpaints(family, command):
     done = command("generate", model(family), "x", "--image", "a.png", "--mask", "a.png", "--set", "strength=.5")
     assert done.arguments["mask_image"].tobytes() == picture(0).tobytes()
+
+
+def test_a_controlnet_and_an_ip_adapter_bring_their_arguments(command, tmp_path):
+    sdxl = checkpoint("sdxl")
+    controlnet = save_controlnet(load_stock(sdxl), tmp_path / "net", 0)
+    ip_adapter = publish_ip_adapter(sdxl, tmp_path)
+    line = f"generate {sdxl} x --component controlnet={controlnet} --component ip_adapter={ip_adapter}"
+    line += " --control-image a.png --ip-adapter-image a.png --set ip_adapter_scale=.5"
+    assert command(*line.split(), "--set", "controlnet_conditioning_scale=.5").started
+    assert "did you mean 'guess_mode'" in command(*line.split(), "--set", "guess=true").err
 
 
 def test_what_only_the_engine_can_judge_is_let_through(command):
