@@ -24,7 +24,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST) -m 'not full'
 
-test-full: $(INSTALLED)
+# Only these tests need Ray, which is large.
+$(VENV)/.ray: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,ray]'
+	touch $@
+
+test-full: $(VENV)/.ray
 	$(PYTEST)
 
 gpu-test: $(GPU_INSTALLED)

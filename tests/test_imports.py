@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "bench": {"client", "inputs", "loader", "ipc"},
 }
 ENTRY_POINTS = {"__init__.py", "__main__.py", "worker_main.py", "download_main.py"}
+RAY_APPLICATION = PACKAGE / "serve" / "ray.py"  # an entry point too, which takes the command line's keys
 
 
 def layer_of(module):
@@ -47,7 +48,7 @@ def imported_modules(path):
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_direction_of_imports(layer):
     files = [p for p in PACKAGE.glob("*.py") if p.name not in ENTRY_POINTS]
-    files = files if layer == "root" else list((PACKAGE / layer).rglob("*.py"))
+    files = files if layer == "root" else set((PACKAGE / layer).rglob("*.py")) - {RAY_APPLICATION}
     assert files
     for path in files:
         used = {layer_of(module) for module in imported_modules(path) if module.startswith("calotype.")}

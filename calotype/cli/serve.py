@@ -9,9 +9,9 @@ import stat
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from calotype.cli.config_file import parse_settings
+from calotype.cli.config_file import parse_settings, read_config
 from calotype.cli.options import add_engine_options, engine_options, flag_of, positive_integer, positive_number
 from calotype.errors import CalotypeError, InvalidRequestError
 from calotype.serve.options import HttpOptions
@@ -94,6 +94,7 @@ def run(parsed: argparse.Namespace) -> int:
         service = Service(parsed.model, options, http_options.loras.values() if http_options else ())
         print(f"Python: calotype.Client.connect({service.client.address!r})", flush=True)
         if front_end is not None:
+            front_end.start(service)
             print(f"HTTP: {front_end.url}/v1", flush=True)
             print(f"Page: {front_end.url}/", flush=True)
         return await service.run(front_end, parsed.drain_seconds)
@@ -101,20 +102,28 @@ def run(parsed: argparse.Namespace) -> int:
     return asyncio.run(serve())
 
 
-def settings_from(mapping: Mapping[str, Any]) -> tuple[str, dict[str, Any], HttpOptions]:
-    """The model, the engine's options and the HTTP options, from the keys of a config file. `http` is implied.
+class Settings(NamedTuple):
+    model: str
+    engine: dict[str, Any]
+    http: HttpOptions
+    log_level: str
+    drain_seconds: float
 
-    `log_level` and `drain_seconds` are checked but not returned: they belong to the process that serves.
-    """
+
+def settings_from(mapping: Mapping[str, Any]) -> Settings:
+    """From the keys of a config file, over those of the file that `config` names. `http` is implied."""
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     parsed = parser.parse_args([])
-    vars(parsed).update(parse_settings(parser, mapping))
+    keys = dict(mapping)
+    if file := keys.pop("config", None):
+        vars(parsed).update(read_config(parser, os.fspath(file)))
+    vars(parsed).update(parse_settings(parser, keys))
     if not parsed.model:
         raise InvalidRequestError("the key model is missing; give a hub id, a checkpoint's folder or 'demo'")
     if parsed.http is False:
         raise InvalidRequestError("http cannot be false here, where only HTTP is served")
-    return parsed.model, engine_options(parsed), _http_options(parsed)
+    return Settings(parsed.model, engine_options(parsed), _http_options(parsed), parsed.log_level, parsed.drain_seconds)
 
 
 def _given_http_flags(parsed: argparse.Namespace) -> dict[str, Any]:

@@ -87,6 +87,21 @@ class Connection:
         return min(deadline + num_bytes / _LEAST_BYTES_PER_SECOND, self._from_now())
 
 
+class UnwatchedConnection:
+    """One that belongs to another server, such as Ray's proxy."""
+
+    ended_with = None
+
+    def on_request(self, *, has_body: bool) -> None:
+        pass
+
+    def on_body(self, num_bytes: int, *, is_last: bool) -> None:
+        pass
+
+    def on_response(self) -> None:
+        pass
+
+
 class Connections:
     """At the cap, a newcomer takes the place of the caller who has kept the server waiting longest."""
 

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from calotype.client import AsyncJob
 from calotype.ipc.process import descriptor_limit
 from calotype.logs import Throttle, get_logger
-from calotype.serve.connections import Connection, Connections
+from calotype.serve.connections import Connection, Connections, UnwatchedConnection
 from calotype.serve.errors import ApiError, too_busy
 from calotype.serve.metrics import Metrics
 from calotype.serve.options import MIB, HttpOptions
@@ -50,7 +50,7 @@ class RequestContext:
         scope: Scope,
         receive: Receive,
         send: Send,
-        connection: Connection,
+        connection: Connection | UnwatchedConnection,
         check_size: Callable[[RequestContext, int], None],
     ) -> None:
         self.job: AsyncJob | None = None
@@ -149,7 +149,7 @@ class Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
-        connection: Connection = scope["state"]["connection"]
+        connection = scope["state"].get("connection", UnwatchedConnection())
         check_size = functools.partial(self._check_size, scope)
         context = scope["calotype.context"] = RequestContext(scope, receive, send, connection, check_size)
         self._contexts.add(context)

@@ -96,6 +96,8 @@ class Edit(Form, ImageRequest):
 
 
 class VideoRequest(Form):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "a red fox in the snow"}]})
+
     seconds: float | None = Field(None, gt=0, le=1e6)
     input_reference: UploadFile | None = None
 

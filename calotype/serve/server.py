@@ -51,6 +51,7 @@ class HttpServer:
             logging.getLogger(name).addFilter(Throttle())
         config = uvicorn.Config(
             self._site.asgi,
+            http="h11",  # httptools, which uvicorn would take if it is installed, does not bound the headers
             ws="none",
             lifespan="off",
             log_config=None,

@@ -23,8 +23,6 @@ _HUNG_SECONDS = 60
 class FrontEnd(Protocol):
     """A further way for callers to reach the engine, beside its own socket."""
 
-    def start(self, service: Service) -> None: ...
-
     async def deliver(self) -> None:
         """Return when the callers have what the engine made for them."""
 
@@ -41,7 +39,10 @@ class Service:
         self._loras = loras
         self.state: State = "loading"
         self.has_loaded = False
+        self.failure: str | None = None
         self.client = AsyncClient(model, **options)
+        self._loading = asyncio.create_task(self._load())
+        self._following = asyncio.create_task(self._follow_engine())
         self._asking: asyncio.Task[dict[str, Any] | None] | None = None
         self._answer_by = 0.0
         self._asked_to_stop = asyncio.Event()
@@ -83,54 +84,74 @@ class Service:
         """Serve until SIGTERM or SIGINT. Returns the exit status."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        following = asyncio.create_task(self._follow_engine())
         try:
             if front_end is None:
-                await _first_of(self._asked_to_stop.wait(), asyncio.wait([following]))
+                await _first_of(self._asked_to_stop.wait(), asyncio.wait([self._following]))
             else:  # it outlives a failed engine, so that whoever watches it can see the failure
-                front_end.start(self)
                 await self._asked_to_stop.wait()
-            following.cancel()
+        finally:
+            await self.stop(front_end, drain_seconds)
+        return 1 if self.state == "failed" else 0
+
+    async def until_loaded(self) -> None:
+        """After this the state is "ready" or "failed"."""
+        await asyncio.wait([self._loading])
+
+    async def stop(self, front_end: FrontEnd | None, drain_seconds: float) -> None:
+        """Finish what is running, for at most `drain_seconds`, and close."""
+        self._loading.cancel()
+        self._following.cancel()
+        try:
             if self.state == "ready":
                 self.state = "draining"
                 logger.info("draining; signal again to stop at once")
                 if not await _first_of(self._drain(front_end), self._out_of_patience.wait(), timeout=drain_seconds):
                     logger.warning("aborting what is still running after %g s", drain_seconds)
         finally:
-            following.cancel()
             await self.client.close()
             if front_end is not None:
                 await front_end.close()
-        return 1 if self.state == "failed" else 0
 
     def _on_signal(self) -> None:
         if self._asked_to_stop.is_set():
             self._out_of_patience.set()
         self._asked_to_stop.set()
 
-    async def _follow_engine(self) -> None:
-        with contextlib.suppress(CalotypeError):  # `wait_closed` gives the same cause
+    async def _load(self) -> None:
+        try:
             await self.client
             if not await self._can_use_loras():
-                self.state = "failed"
                 self._asked_to_stop.set()
                 return
-            self.state = "ready"
-            self.has_loaded = True
-            with contextlib.suppress(OSError):  # the log's disk may be full
-                print("Ready.", flush=True)
-        cause = await self.client.wait_closed()
-        self.state = "failed"
-        logger.error("the engine has failed: %s", cause)
+        except CalotypeError:
+            await self._fail_with_engine()
+            return
+        self.state = "ready"
+        self.has_loaded = True
+        with contextlib.suppress(OSError):  # the log's disk may be full
+            print("Ready.", flush=True)
 
     async def _can_use_loras(self) -> bool:
         try:
             for path in self._loras:
                 await self.client._control("check_lora", path)
         except (InvalidRequestError, RuntimeError) as error:
-            logger.error("%s", error)
+            self._fail(str(error))
             return False
         return True
+
+    async def _follow_engine(self) -> None:
+        await self.until_loaded()
+        if self.has_loaded:
+            await self._fail_with_engine()
+
+    async def _fail_with_engine(self) -> None:
+        self._fail(f"the engine has failed: {await self.client.wait_closed()}")
+
+    def _fail(self, cause: str) -> None:
+        self.state = "failed"
+        self.failure = cause
+        logger.error("%s", cause)
 
     async def _drain(self, front_end: FrontEnd | None) -> None:
         with contextlib.suppress(CalotypeError):  # an engine that has ended has nothing left to finish

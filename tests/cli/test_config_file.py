@@ -111,7 +111,7 @@ def test_settings_from_a_mapping(monkeypatch):
     monkeypatch.setenv(serve.KEY_VARIABLE, "secret")
     components = {"controlnet": ["a", "b"], "text_encoder": None}
     mapping = {"model": "demo", "cors-origin": "*", "open_metrics": True, "revision": None, "components": components}
-    model, options, http = serve.settings_from(mapping | {"merged_lora": ["a:0.5", {"path": "b"}]})
+    model, options, http, _, _ = serve.settings_from(mapping | {"merged_lora": ["a:0.5", {"path": "b"}]})
     loras = [{"path": "a", "scale": 0.5, "target": None}, {"path": "b", "scale": 1, "target": None}]
     assert (model, options) == ("demo", {"components": components, "merged_lora": loras})
     assert http == HttpOptions("demo", api_key="secret", cors_origins=["*"], open_metrics=True)
