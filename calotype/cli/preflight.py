@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,17 +17,16 @@ from calotype.client.arguments import BulkyArguments
 from calotype.client.base import BaseClient
 from calotype.config import DiffusionConfig
 from calotype.engine.intake import plan_request
+from calotype.engine.model_info import model_info
 from calotype.errors import CalotypeError, InvalidRequestError, QueueFullError
 from calotype.inputs.checkpoint import Checkpoint
 from calotype.inputs.lora_files import is_on_hub, parse_entries
 from calotype.inputs.planner import Planner
 from calotype.ipc.messages import ModelInfo, Submit
 from calotype.models.adapter.contract import OWN, Report
-from calotype.models.adapter.source import Signature, find_call
+from calotype.models.adapter.source import Signature, find_call, stem_of
 from calotype.models.registry import PLANNERS
 from calotype.request import DiffusionRequest, DiffusionSamplingParams, Inputs
-
-_TASK_SUFFIX = "(ControlNet(Union)?)?(Img2Img|Inpaint(ing)?)?Pipeline$"
 
 
 class Preflight(BaseClient):
@@ -37,16 +35,7 @@ class Preflight(BaseClient):
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self.defaults = planner.defaults
-        self._info = ModelInfo(
-            planner.checkpoint.pipeline,
-            planner.output_kind,
-            tuple(planner.argument_names()),
-            tuple(planner.known_words),
-            planner.config,
-            default_steps=None,
-            picture_names=tuple(planner.picture_names),
-            video_names=tuple(planner.video_names),
-        )
+        self._info = model_info(planner, planner.config)
 
     @property
     def info(self) -> ModelInfo:
@@ -134,7 +123,7 @@ def _report_from_source(checkpoint: Checkpoint) -> Report | None:
         controls += ["ControlNet", "ControlNetUnion"]
 
     tasks = {OWN: own}
-    stem = re.sub(_TASK_SUFFIX, "", checkpoint.pipeline)
+    stem = stem_of(checkpoint.pipeline)
     for control in controls:
         for task in ("", "Img2Img", "Inpaint", "Inpainting"):
             if sibling := find_call(f"{stem}{control}{task}Pipeline"):
@@ -150,6 +139,8 @@ def _report_from_source(checkpoint: Checkpoint) -> Report | None:
         why_no_lora=None,
         why_no_scheduler=None,
         may_pause=True,
+        frame_rate=1,
+        frame_multiple=1,
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 import signal
@@ -18,6 +17,7 @@ import zmq.asyncio
 from calotype.config import DiffusionConfig
 from calotype.engine.core import startup_logger
 from calotype.engine.engine import DiffusionEngine
+from calotype.engine.model_info import model_info
 from calotype.engine.session import ClientSession
 from calotype.errors import (
     CalotypeError,
@@ -32,7 +32,6 @@ from calotype.ipc.messages import (
     FromClient,
     Hello,
     Message,
-    ModelInfo,
     Phase,
     Reply,
     Shutdown,
@@ -111,22 +110,7 @@ class EngineServer:
         except Exception as error:
             self._announce(Failure("EngineDeadError", f"cannot start: {describe(error)}"))
             return
-        planner = engine.planner
-        info = ModelInfo(
-            planner.checkpoint.pipeline,
-            planner.output_kind,
-            tuple(planner.argument_names()),
-            tuple(planner.known_words),
-            dataclasses.replace(self._config, engine_backend="default"),
-            planner.default_steps(),
-            tuple(sorted(planner.picture_names)),
-            tuple(sorted(planner.video_names)),
-            planner.plain_defaults(),
-            planner.frame_rate,
-            planner.frame_multiple,
-            has_alpha=planner.color_format == "RGBA",
-        )
-        self._announce(Welcome(info))
+        self._announce(Welcome(model_info(engine.planner, self._config)))
         cause = await asyncio.shield(asyncio.wrap_future(engine.ended))
         if not self._stopped.is_set():
             self._announce(Failure("EngineDeadError", str(cause)))

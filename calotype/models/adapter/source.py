@@ -152,3 +152,8 @@ def find_call(pipeline: str) -> Signature | None:
                         return read_call(pipeline, member)
                 return next(filter(None, (find_call(ast.unparse(base)) for base in node.bases)), None)
     return None
+
+
+def stem_of(pipeline: str) -> str:
+    """What the class names of a pipeline and of its siblings for other tasks begin with."""
+    return re.sub("(ControlNet(Union)?)?(Img2Img|Inpaint(ing)?)?Pipeline$", "", pipeline)

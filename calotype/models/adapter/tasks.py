@@ -1,7 +1,6 @@
 """The pipelines that share a checkpoint's weights: for image-to-image, for inpainting, and with ControlNets."""
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,8 @@ from torch import nn
 from calotype.errors import InvalidRequestError
 from calotype.inputs.attachments import CONTROLNET
 from calotype.models.adapter.contract import OWN
+from calotype.models.adapter.source import stem_of
 
-_SUFFIX = "(ControlNet(Union)?)?(Img2Img|Inpaint(ing)?)?Pipeline$"
 _SIBLINGS = {"Inpaint": "mask_image", "Img2Img": "image"}  # the first whose input is given serves the request
 _CONTROL_SIBLINGS = ("Inpaint", "Inpainting", "Img2Img", "")
 _CONTROL_INPUTS = ("control_image", "conditioning_frames")
@@ -30,7 +29,7 @@ def find_tasks(own: Any, controlnet: nn.Module | None) -> dict[str, Task]:
     """By the inputs that select each, the more particular ones first."""
     is_stock = type(own).__module__.startswith("diffusers.")
     parts = dict(own.config) | own.components | {CONTROLNET: controlnet}
-    stem = re.sub(_SUFFIX, "", type(own).__name__)
+    stem = stem_of(type(own).__name__)
     tasks = _control_tasks(stem, parts) if is_stock and controlnet is not None else {}
     if controlnet is not None and not tasks and CONTROLNET not in own.components:
         raise InvalidRequestError(f"diffusers has no ControlNet pipeline for {type(own).__name__}")
