@@ -15,9 +15,11 @@ from playwright.sync_api import expect
 from tests.serve.browser import Visit, chromium
 from tests.serve.support import ENDLESS, HTTP, PATIENCE, Server, assert_same, noise, opened
 from tests.support import assert_idle, checkpoint, eventually, steering
+from tests.support.loras import make_lora
 
 AWKWARD = '@it\'s "$HOME" `id` \\n \\ 100%; é 🦊\n<second line>!'
 MARKUP = '<img src=x onerror="throw 1"><b>../bold</b>'
+CACHED = 1  # level, by which a pixel may round the other way once a long prompt is in the prefix cache
 CLIP = {"Width": 48, "Height": 32, "Frames": 9, "Steps": 4, "Seed": 1}
 
 
@@ -59,9 +61,17 @@ def frames(content):
 
 def assert_snippets_give(tab, folder, expected):
     url = tab.run_curl(folder)["data"][0]["url"]
-    assert_same(opened(tab.server.http.get(url).content), expected)
+    assert_same(opened(tab.server.http.get(url).content), expected, CACHED)
     tab.run_python(folder)
-    assert_same(Image.open(folder / "picture.png"), expected)
+    assert_same(Image.open(folder / "picture.png"), expected, CACHED)
+
+
+def assert_snippets_give_video(tab, folder, content):
+    tab.run_python(folder)
+    assert_same(frames((folder / "video.mp4").read_bytes()), frames(content))
+    route = f"/v1/videos/{tab.run_curl(folder)['id']}"
+    eventually(lambda: tab.server.http.get(route).json()["status"] == "completed", PATIENCE)
+    assert_same(frames(tab.server.http.get(f"{route}/content").content), frames(content))
 
 
 def test_the_settings_and_both_snippets_give_the_clients_picture(visit, server, tmp_path):
@@ -69,7 +79,7 @@ def test_the_settings_and_both_snippets_give_the_clients_picture(visit, server, 
     settings = {"Width": 96, "Height": 64, "Steps": 3, "Seed": 0, "True CFG": 2.5, "Negative prompt": "blurry"}
     arguments = {"width": 96, "height": 64, "num_inference_steps": 3, "true_cfg_scale": 2.5}
     expected = made(server, AWKWARD, seed=0, negative_prompt="blurry", **arguments)
-    assert_same(tab.generate(AWKWARD, **settings), expected)
+    assert_same(tab.generate(AWKWARD, **settings), expected, CACHED)
     expect(tab.status).to_have_text("96 \N{MULTIPLICATION SIGN} 64, seed 0")
     assert_snippets_give(tab, tmp_path, expected)
 
@@ -129,7 +139,7 @@ def test_uploads_are_edited_and_both_snippets_send_them(visit, server, tmp_path)
     tab.upload("Reference pictures", pictures)
     tab.button("Remove unwanted.png").click()
     expected = made(server, AWKWARD, image=list(pictures.values()), seed=2)
-    assert_same(tab.generate(AWKWARD, Seed=2), expected)
+    assert_same(tab.generate(AWKWARD, Seed=2), expected, CACHED)
     assert_snippets_give(tab, tmp_path, expected)
 
 
@@ -212,6 +222,7 @@ def test_markup_stays_text_and_nothing_overflows_a_phone(visit, server):
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
+@pytest.mark.full
 def test_it_works_behind_a_path_prefix(visit, server):
     tab = visit(server)
     expect(tab.field("Prompt")).to_be_visible()
@@ -232,14 +243,31 @@ def test_a_video_plays_and_both_snippets_make_it_again(visit, video_server, tmp_
     assert frames(content).shape == (9, 32, 48, 3)
     eventually(lambda: tab.page.locator("video").evaluate("video => video.currentTime") > 0, PATIENCE)
 
-    tab.run_python(tmp_path)
-    assert_same(frames((tmp_path / "video.mp4").read_bytes()), frames(content))
-    route = f"/v1/videos/{tab.run_curl(tmp_path)['id']}"
-    eventually(lambda: video_server.http.get(route).json()["status"] == "completed", PATIENCE)
-    assert_same(frames(video_server.http.get(f"{route}/content").content), frames(content))
+    assert_snippets_give_video(tab, tmp_path, content)
 
 
-@pytest.mark.parametrize("by", ["the button", "leaving"])
+@pytest.mark.full
+def test_two_frames_and_two_loras_reach_a_video_and_its_snippets(visit, tmp_path):
+    model = checkpoint("wan-flf2v")
+    ink = make_lora(model, tmp_path / "ink.safetensors", seed=1)
+    oil = make_lora(model, tmp_path / "oil.safetensors", seed=2)
+    with Server(model, *HTTP, f"--lora=ink={ink}", f"--lora=oil={oil}") as server:
+        tab = visit(server.until_ready())
+        for label, name, picture in (("First frame", "first.png", noise(1)), ("Last frame", "last.png", noise(2))):
+            picture.save(tmp_path / name)
+            tab.upload(label, {name: picture})
+        tab.field("ink").check()
+        tab.field("oil").check()
+        tab.start("a fox", **CLIP, **{"Scale of oil": 0.5})
+        _, content = tab.download()
+        arguments = {"width": 48, "height": 32, "num_frames": 9, "num_inference_steps": 4, "seed": 1}
+        arguments |= {"image": noise(1), "last_image": noise(2), "lora": [(ink, 1.0), (oil, 0.5)]}
+        server.client.generate("a fox", **arguments).save(tmp_path / "expected.mp4")
+        assert_same(frames(content), frames((tmp_path / "expected.mp4").read_bytes()))
+        assert_snippets_give_video(tab, tmp_path, content)
+
+
+@pytest.mark.parametrize("by", ["the button", pytest.param("leaving", marks=pytest.mark.full)])
 def test_a_video_shows_previews_until_it_is_cancelled(visit, video_server, by):
     tab = visit(video_server)
     tab.start("endless", **CLIP | {"Steps": 10_000})

@@ -43,6 +43,7 @@ export class Viewer {
     this.#clear(status);
     byId("stage").replaceChildren();
     byId("error").textContent = error;
+    if (error) byId("viewer").scrollIntoView({ block: "nearest" });
   }
 
   /** End with a result, which joins the strip. */
