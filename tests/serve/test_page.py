@@ -19,7 +19,6 @@ from tests.support.loras import make_lora
 
 AWKWARD = '@it\'s "$HOME" `id` \\n \\ 100%; é 🦊\n<second line>!'
 MARKUP = '<img src=x onerror="throw 1"><b>../bold</b>'
-CACHED = 1  # level, by which a pixel may round the other way once a long prompt is in the prefix cache
 CLIP = {"Width": 48, "Height": 32, "Frames": 9, "Steps": 4, "Seed": 1}
 
 
@@ -54,6 +53,11 @@ def made(server, prompt, **arguments):
     return server.client.generate(prompt, **arguments).images[0]
 
 
+def assert_alike(actual, expected):
+    """The second of two equal requests reads the prefix cache, which may round a pixel the other way."""
+    assert_same(actual, expected, levels=1)
+
+
 def frames(content):
     with av.open(io.BytesIO(content)) as video:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
@@ -61,9 +65,9 @@ def frames(content):
 
 def assert_snippets_give(tab, folder, expected):
     url = tab.run_curl(folder)["data"][0]["url"]
-    assert_same(opened(tab.server.http.get(url).content), expected, CACHED)
+    assert_alike(opened(tab.server.http.get(url).content), expected)
     tab.run_python(folder)
-    assert_same(Image.open(folder / "picture.png"), expected, CACHED)
+    assert_alike(Image.open(folder / "picture.png"), expected)
 
 
 def assert_snippets_give_video(tab, folder, content):
@@ -79,7 +83,7 @@ def test_the_settings_and_both_snippets_give_the_clients_picture(visit, server, 
     settings = {"Width": 96, "Height": 64, "Steps": 3, "Seed": 0, "True CFG": 2.5, "Negative prompt": "blurry"}
     arguments = {"width": 96, "height": 64, "num_inference_steps": 3, "true_cfg_scale": 2.5}
     expected = made(server, AWKWARD, seed=0, negative_prompt="blurry", **arguments)
-    assert_same(tab.generate(AWKWARD, **settings), expected, CACHED)
+    assert_alike(tab.generate(AWKWARD, **settings), expected)
     expect(tab.status).to_have_text("96 \N{MULTIPLICATION SIGN} 64, seed 0")
     assert_snippets_give(tab, tmp_path, expected)
 
@@ -105,7 +109,7 @@ def test_an_earlier_result_comes_back_with_the_seed_that_it_drew(visit, server):
     seed = int(re.search(r'"seed": (\d+)', tab.snippet("curl"))[1])
     assert tab.download()[0] == f"a-fox-{seed}.png"
     assert_same(tab.picture(), first)
-    assert_same(first, made(server, "a fox", seed=seed))
+    assert_alike(first, made(server, "a fox", seed=seed))
 
 
 def test_progress_and_a_preview_come_before_the_picture(visit, server):
@@ -115,7 +119,7 @@ def test_progress_and_a_preview_come_before_the_picture(visit, server):
         expect(tab.preview).to_be_visible()
         expect(tab.viewer).to_contain_text(re.compile("Step [1-3] of 6"))
         assert 0 < tab.field("Progress").evaluate("bar => bar.value") < 1
-    assert_same(tab.picture(), made(server, "slow", num_inference_steps=6, seed=1))
+    assert_alike(tab.picture(), made(server, "slow", num_inference_steps=6, seed=1))
     expect(tab.preview).to_be_hidden()
 
 
@@ -127,7 +131,7 @@ def test_cancel_leaves_the_engine_idle_and_the_page_usable(visit, server):
     expect(tab.status).to_have_text("Cancelled.")
     expect(tab.button("Generate")).to_be_focused()
     assert_idle(server.client)
-    assert_same(tab.generate("next", Steps=2, Seed=1), made(server, "next", num_inference_steps=2, seed=1))
+    assert_alike(tab.generate("next", Steps=2, Seed=1), made(server, "next", num_inference_steps=2, seed=1))
 
 
 def test_uploads_are_edited_and_both_snippets_send_them(visit, server, tmp_path):
@@ -139,7 +143,7 @@ def test_uploads_are_edited_and_both_snippets_send_them(visit, server, tmp_path)
     tab.upload("Reference pictures", pictures)
     tab.button("Remove unwanted.png").click()
     expected = made(server, AWKWARD, image=list(pictures.values()), seed=2)
-    assert_same(tab.generate(AWKWARD, Seed=2), expected, CACHED)
+    assert_alike(tab.generate(AWKWARD, Seed=2), expected)
     assert_snippets_give(tab, tmp_path, expected)
 
 
@@ -152,14 +156,14 @@ def test_generating_editing_and_cancelling_by_keyboard_alone(visit, server):
     keyboard.type("3")
     keyboard.press("Control+Enter")
     first = tab.picture()
-    assert_same(first, made(server, "a fox", seed=3))
+    assert_alike(first, made(server, "a fox", seed=3))
 
     tab.tab_to(tab.button("Edit this"))
     keyboard.press("Enter")
     keyboard.type("make it blue")
     tab.tab_to(tab.button("Generate"))
     keyboard.press("Space")
-    assert_same(tab.picture(), made(server, "make it blue", image=first, seed=3))
+    assert_alike(tab.picture(), made(server, "make it blue", image=first, seed=3))
 
     tab.tab_to(tab.results.first)
     keyboard.press("ArrowRight")
@@ -178,7 +182,7 @@ def test_a_lora_is_applied_and_its_warning_is_shown(visit, server, loras):
     tab = visit(server)
     tab.field("ink").check()
     picture = tab.generate("a fox", Seed=4, **{"Scale of ink": 0.5})
-    assert_same(picture, made(server, "a fox", seed=4, lora=(loras["ink"], 0.5)))
+    assert_alike(picture, made(server, "a fox", seed=4, lora=(loras["ink"], 0.5)))
     expect(tab.field("Warnings")).to_contain_text("ink")
 
 
@@ -203,7 +207,7 @@ def test_the_key_is_asked_for_kept_for_the_tab_and_never_shown(visit, guarded, t
     expect(tab.field("Prompt")).to_be_focused()
     tab.page.reload()
     expected = made(guarded, "a fox", seed=5)
-    assert_same(tab.generate("a fox", Seed=5), expected)
+    assert_alike(tab.generate("a fox", Seed=5), expected)
     assert guarded.key not in tab.snippet("curl") + tab.snippet("Python") + "".join(tab.urls)
     assert tab.page.context.storage_state() == {"cookies": [], "origins": []}
     assert_snippets_give(tab, tmp_path, expected)
