@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 from tests.serve.browser import Visit, chromium
 from tests.serve.support import ENDLESS, HTTP, PATIENCE, Server, assert_same, noise, opened
 from tests.support import assert_idle, checkpoint, eventually, steering
+from tests.support.loras import make_lora
 
 AWKWARD = '@it\'s "$HOME" `id` \\n \\ 100%; é 🦊\n<second line>!'
 MARKUP = '<img src=x onerror="throw 1"><b>../bold</b>'
@@ -52,6 +53,11 @@ def made(server, prompt, **arguments):
     return server.client.generate(prompt, **arguments).images[0]
 
 
+def assert_alike(actual, expected):
+    """The second of two equal requests reads the prefix cache, which may round a pixel the other way."""
+    assert_same(actual, expected, levels=1)
+
+
 def frames(content):
     with av.open(io.BytesIO(content)) as video:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
@@ -59,9 +65,17 @@ def frames(content):
 
 def assert_snippets_give(tab, folder, expected):
     url = tab.run_curl(folder)["data"][0]["url"]
-    assert_same(opened(tab.server.http.get(url).content), expected)
+    assert_alike(opened(tab.server.http.get(url).content), expected)
     tab.run_python(folder)
-    assert_same(Image.open(folder / "picture.png"), expected)
+    assert_alike(Image.open(folder / "picture.png"), expected)
+
+
+def assert_snippets_give_video(tab, folder, content):
+    tab.run_python(folder)
+    assert_same(frames((folder / "video.mp4").read_bytes()), frames(content))
+    route = f"/v1/videos/{tab.run_curl(folder)['id']}"
+    eventually(lambda: tab.server.http.get(route).json()["status"] == "completed", PATIENCE)
+    assert_same(frames(tab.server.http.get(f"{route}/content").content), frames(content))
 
 
 def test_the_settings_and_both_snippets_give_the_clients_picture(visit, server, tmp_path):
@@ -69,7 +83,7 @@ def test_the_settings_and_both_snippets_give_the_clients_picture(visit, server, 
     settings = {"Width": 96, "Height": 64, "Steps": 3, "Seed": 0, "True CFG": 2.5, "Negative prompt": "blurry"}
     arguments = {"width": 96, "height": 64, "num_inference_steps": 3, "true_cfg_scale": 2.5}
     expected = made(server, AWKWARD, seed=0, negative_prompt="blurry", **arguments)
-    assert_same(tab.generate(AWKWARD, **settings), expected)
+    assert_alike(tab.generate(AWKWARD, **settings), expected)
     expect(tab.status).to_have_text("96 \N{MULTIPLICATION SIGN} 64, seed 0")
     assert_snippets_give(tab, tmp_path, expected)
 
@@ -95,7 +109,7 @@ def test_an_earlier_result_comes_back_with_the_seed_that_it_drew(visit, server):
     seed = int(re.search(r'"seed": (\d+)', tab.snippet("curl"))[1])
     assert tab.download()[0] == f"a-fox-{seed}.png"
     assert_same(tab.picture(), first)
-    assert_same(first, made(server, "a fox", seed=seed))
+    assert_alike(first, made(server, "a fox", seed=seed))
 
 
 def test_progress_and_a_preview_come_before_the_picture(visit, server):
@@ -105,7 +119,7 @@ def test_progress_and_a_preview_come_before_the_picture(visit, server):
         expect(tab.preview).to_be_visible()
         expect(tab.viewer).to_contain_text(re.compile("Step [1-3] of 6"))
         assert 0 < tab.field("Progress").evaluate("bar => bar.value") < 1
-    assert_same(tab.picture(), made(server, "slow", num_inference_steps=6, seed=1))
+    assert_alike(tab.picture(), made(server, "slow", num_inference_steps=6, seed=1))
     expect(tab.preview).to_be_hidden()
 
 
@@ -117,7 +131,7 @@ def test_cancel_leaves_the_engine_idle_and_the_page_usable(visit, server):
     expect(tab.status).to_have_text("Cancelled.")
     expect(tab.button("Generate")).to_be_focused()
     assert_idle(server.client)
-    assert_same(tab.generate("next", Steps=2, Seed=1), made(server, "next", num_inference_steps=2, seed=1))
+    assert_alike(tab.generate("next", Steps=2, Seed=1), made(server, "next", num_inference_steps=2, seed=1))
 
 
 def test_uploads_are_edited_and_both_snippets_send_them(visit, server, tmp_path):
@@ -129,7 +143,7 @@ def test_uploads_are_edited_and_both_snippets_send_them(visit, server, tmp_path)
     tab.upload("Reference pictures", pictures)
     tab.button("Remove unwanted.png").click()
     expected = made(server, AWKWARD, image=list(pictures.values()), seed=2)
-    assert_same(tab.generate(AWKWARD, Seed=2), expected)
+    assert_alike(tab.generate(AWKWARD, Seed=2), expected)
     assert_snippets_give(tab, tmp_path, expected)
 
 
@@ -142,14 +156,14 @@ def test_generating_editing_and_cancelling_by_keyboard_alone(visit, server):
     keyboard.type("3")
     keyboard.press("Control+Enter")
     first = tab.picture()
-    assert_same(first, made(server, "a fox", seed=3))
+    assert_alike(first, made(server, "a fox", seed=3))
 
     tab.tab_to(tab.button("Edit this"))
     keyboard.press("Enter")
     keyboard.type("make it blue")
     tab.tab_to(tab.button("Generate"))
     keyboard.press("Space")
-    assert_same(tab.picture(), made(server, "make it blue", image=first, seed=3))
+    assert_alike(tab.picture(), made(server, "make it blue", image=first, seed=3))
 
     tab.tab_to(tab.results.first)
     keyboard.press("ArrowRight")
@@ -168,7 +182,7 @@ def test_a_lora_is_applied_and_its_warning_is_shown(visit, server, loras):
     tab = visit(server)
     tab.field("ink").check()
     picture = tab.generate("a fox", Seed=4, **{"Scale of ink": 0.5})
-    assert_same(picture, made(server, "a fox", seed=4, lora=(loras["ink"], 0.5)))
+    assert_alike(picture, made(server, "a fox", seed=4, lora=(loras["ink"], 0.5)))
     expect(tab.field("Warnings")).to_contain_text("ink")
 
 
@@ -193,7 +207,7 @@ def test_the_key_is_asked_for_kept_for_the_tab_and_never_shown(visit, guarded, t
     expect(tab.field("Prompt")).to_be_focused()
     tab.page.reload()
     expected = made(guarded, "a fox", seed=5)
-    assert_same(tab.generate("a fox", Seed=5), expected)
+    assert_alike(tab.generate("a fox", Seed=5), expected)
     assert guarded.key not in tab.snippet("curl") + tab.snippet("Python") + "".join(tab.urls)
     assert tab.page.context.storage_state() == {"cookies": [], "origins": []}
     assert_snippets_give(tab, tmp_path, expected)
@@ -212,6 +226,7 @@ def test_markup_stays_text_and_nothing_overflows_a_phone(visit, server):
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
+@pytest.mark.full
 def test_it_works_behind_a_path_prefix(visit, server):
     tab = visit(server)
     expect(tab.field("Prompt")).to_be_visible()
@@ -232,14 +247,31 @@ def test_a_video_plays_and_both_snippets_make_it_again(visit, video_server, tmp_
     assert frames(content).shape == (9, 32, 48, 3)
     eventually(lambda: tab.page.locator("video").evaluate("video => video.currentTime") > 0, PATIENCE)
 
-    tab.run_python(tmp_path)
-    assert_same(frames((tmp_path / "video.mp4").read_bytes()), frames(content))
-    route = f"/v1/videos/{tab.run_curl(tmp_path)['id']}"
-    eventually(lambda: video_server.http.get(route).json()["status"] == "completed", PATIENCE)
-    assert_same(frames(video_server.http.get(f"{route}/content").content), frames(content))
+    assert_snippets_give_video(tab, tmp_path, content)
 
 
-@pytest.mark.parametrize("by", ["the button", "leaving"])
+@pytest.mark.full
+def test_two_frames_and_two_loras_reach_a_video_and_its_snippets(visit, tmp_path):
+    model = checkpoint("wan-flf2v")
+    ink = make_lora(model, tmp_path / "ink.safetensors", seed=1)
+    oil = make_lora(model, tmp_path / "oil.safetensors", seed=2)
+    with Server(model, *HTTP, f"--lora=ink={ink}", f"--lora=oil={oil}") as server:
+        tab = visit(server.until_ready())
+        for label, name, picture in (("First frame", "first.png", noise(1)), ("Last frame", "last.png", noise(2))):
+            picture.save(tmp_path / name)
+            tab.upload(label, {name: picture})
+        tab.field("ink").check()
+        tab.field("oil").check()
+        tab.start("a fox", **CLIP, **{"Scale of oil": 0.5})
+        _, content = tab.download()
+        arguments = {"width": 48, "height": 32, "num_frames": 9, "num_inference_steps": 4, "seed": 1}
+        arguments |= {"image": noise(1), "last_image": noise(2), "lora": [(ink, 1.0), (oil, 0.5)]}
+        server.client.generate("a fox", **arguments).save(tmp_path / "expected.mp4")
+        assert_same(frames(content), frames((tmp_path / "expected.mp4").read_bytes()))
+        assert_snippets_give_video(tab, tmp_path, content)
+
+
+@pytest.mark.parametrize("by", ["the button", pytest.param("leaving", marks=pytest.mark.full)])
 def test_a_video_shows_previews_until_it_is_cancelled(visit, video_server, by):
     tab = visit(video_server)
     tab.start("endless", **CLIP | {"Steps": 10_000})
