@@ -1,6 +1,7 @@
 """The checkpoints that the benchmark builds, and the compiled peer on each kind of pipeline."""
 
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -25,6 +26,13 @@ ACCEPTED = {
     "wan-i2v": ["num_frames"],
     "anyflow-far": ["num_frames", "chunk_partition"],
 }
+
+
+@pytest.fixture(autouse=True)
+def _free_the_pipeline():
+    """One of a published width takes up to 10 GiB, and refers to itself."""
+    yield
+    gc.collect()
 
 
 def serve(pipeline, family, folder, side=64, steps=2):

@@ -16,7 +16,7 @@ import calotype
 from tests.serve.support import ENDLESS, GENERATIONS, PATIENCE, VIDEOS, assert_same, noise, opened, png
 from tests.support import checkpoint, eventually, is_gone, with_defaults
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 1

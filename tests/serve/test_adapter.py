@@ -10,7 +10,7 @@ from tests.support import checkpoint, stock
 from tests.support.checkpoints import example_call
 from tests.support.pipelines import attachments
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore:The Sora API")]
 
 FIELDS = {"prompt": "a fox", "seed": 0, "num_inference_steps": 4, "strength": 0.5}
 WITH_OTHER_NAMES = ("prompt", "height", "width", "num_frames", "output_type")
@@ -65,7 +65,7 @@ def test_a_video_with_sound_has_the_length_that_was_asked_for():
     call = {name: value for name, value in example_call("ltx2").items() if name not in WITH_OTHER_NAMES}
     with Server(checkpoint("ltx2"), *HTTP) as server:
         video = server.until_ready().videos.create_and_poll(
-            prompt="a fox", size="32x32", seconds="2", poll_interval_ms=20, extra_body=call | {"frame_rate": 8}
+            prompt="a fox", size="96x64", seconds="2", poll_interval_ms=20, extra_body=call | {"frame_rate": 8}
         )
         content = server.videos.download_content(video.id).read()
     with av.open(io.BytesIO(content)) as container:

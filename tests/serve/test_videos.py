@@ -15,7 +15,7 @@ import pytest
 from tests.serve.support import ENDLESS, GENERATIONS, HTTP, PATIENCE, VIDEOS, Server, noise, opened, png, refusal
 from tests.support import assert_idle, checkpoint, eventually, steering, with_defaults
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the package calls this API deprecated
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")  # the package calls this API deprecated
 
 STORED_BY_VERSION_1 = {
     "version": 1,
