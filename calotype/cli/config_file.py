@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from calotype.config import DiffusionConfig, unknown_name
 from calotype.errors import InvalidRequestError
 
 _NOT_KEYS = ("help", "config")
+_VARIABLE = re.compile(r"\$\{\w+\}|(^|=)\$[A-Z_]+(/|$)")
 _TYPE_NAMES = {bool: "true or false", int: "an integer", str: "a string", list: "a list"}
 
 
@@ -41,6 +43,8 @@ def parse_settings(parser: argparse.ArgumentParser, table: Mapping[str, Any]) ->
         action = actions.get(str(key).replace("-", "_"))
         if action is None and isinstance(value, Mapping) and value.keys() & actions.keys():
             raise InvalidRequestError(f"unknown key {key!r}; the file has no sections, so remove the line [{key}]")
+        if action is None and (switch := str(key).replace("-", "_").removeprefix("no_")) in actions:
+            raise InvalidRequestError(f"unknown key {key!r}; write {switch} = false")
         if action is None:
             raise unknown_name("key", str(key), actions)
         if action.dest in keys:
@@ -107,6 +111,8 @@ def _one_value(action: argparse.Action, key: str, value: Any) -> Any:
         raise _wrong_type(key, wanted, value)
 
     text = str(value)
+    if _VARIABLE.search(text) and "prompt" not in action.dest and action.dest != "set":
+        raise InvalidRequestError(f"{key} names an environment variable, and those are not expanded here")
     if action.metavar in PATH_METAVARS:  # as a shell would have done
         text = os.path.expanduser(text)
     try:

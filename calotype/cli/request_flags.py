@@ -79,7 +79,10 @@ def plain_arguments(parsed: argparse.Namespace) -> dict[str, Any]:
             if name in arguments:
                 raise InvalidRequestError(f"--size and {flag_of(name)} both set the {name}; give one")
         arguments["width"], arguments["height"] = parsed.size
-    arguments |= dict(parsed.set)
+    if "set" in parsed.from_config:
+        arguments = dict(parsed.set) | arguments
+    else:
+        arguments |= dict(parsed.set)
     if arguments.get("return_trajectory"):
         raise InvalidRequestError("a trajectory cannot be saved; return_trajectory is for the Python client")
     return arguments
@@ -157,7 +160,8 @@ def _setting(text: str) -> tuple[str, Any]:
     try:
         return name, json.loads(value)
     except (ValueError, RecursionError):
-        return name, _python_value(value)
+        is_prompt = "prompt" in name.split("_")  # for which `None` and `1,2` are texts
+        return name, value if is_prompt else _python_value(value)
 
 
 def _python_value(text: str) -> Any:

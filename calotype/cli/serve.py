@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import logging
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable, Mapping
@@ -56,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     http.add_argument(
         "--cors-origin",
         dest="cors_origins",
+        type=_origin,
         action="append",
         metavar="ORIGIN",
         help="let pages of this origin, or of any with '*', call the server; may be repeated",
@@ -75,7 +77,7 @@ def run(parsed: argparse.Namespace) -> int:
     http_options = None
     if parsed.http:
         http_options = _http_options(parsed)
-    elif parsed.http is None:  # --no-http sets them aside
+    else:
         _refuse_http_flags(parsed)
     logging.basicConfig(format="%(asctime)s %(levelname)s server: %(message)s", force=True)
     logging.getLogger("calotype").setLevel(parsed.log_level.upper())  # the engine and its workers take this level
@@ -132,7 +134,10 @@ def _given_http_flags(parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def _refuse_http_flags(parsed: argparse.Namespace) -> None:
-    name = next(iter(_given_http_flags(parsed)), None)
+    names = list(_given_http_flags(parsed))
+    if parsed.http is False:  # which sets the config file's aside
+        names = [name for name in names if name not in parsed.from_config]
+    name = next(iter(names), None)
     if name is None:
         return
     if name in parsed.from_config:
@@ -151,6 +156,14 @@ def _http_options(parsed: argparse.Namespace) -> HttpOptions:
     folder = Path(parsed.model).expanduser()
     given.setdefault("model_name", folder.resolve().name if folder.exists() or folder.is_absolute() else parsed.model)
     return HttpOptions(loras=_loras(given.pop("lora", [])), **given)
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it."""
+    origin = text.removesuffix("/").lower()
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*,]+", origin):
+        raise argparse.ArgumentTypeError(f"expected one origin such as https://example.com, or *, not {text!r}")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _loras(entries: list[str]) -> dict[str, str]:

@@ -94,10 +94,11 @@ def _add_images(router: APIRouter, model: ServedModel, options: HttpOptions, sto
 
 
 def _add_videos(router: APIRouter, model: ServedModel, videos: Videos) -> None:
-    @router.post(VIDEOS, dependencies=[Depends(_require_form)])
+    @router.post(VIDEOS, dependencies=[Depends(_require_form), Depends(_refuse_repeats)])
     async def create_video(request: Request, body: Annotated[schema.VideoRequest, _MULTIPART]) -> schema.Video:
         job, given = await model.submit(body, video_arguments)
-        context_of(request.scope).job_id = job.id
+        context = context_of(request.scope)
+        context.own(job)
         arguments = model.info.defaults | given
         frames = arguments.get("num_frames")
         video = schema.Video(
@@ -109,6 +110,7 @@ def _add_videos(router: APIRouter, model: ServedModel, videos: Videos) -> None:
             created_at=int(time.time()),
             seed=arguments.get("seed"),
         )
+        context.job = None  # from here on it outlives the request
         await videos.start(video, job)
         return video
 
@@ -183,4 +185,12 @@ def _add_page(router: APIRouter) -> None:
 
 async def _require_form(request: Request) -> None:
     if "json" in request.headers.get("content-type", "").partition(";")[0]:
-        raise ApiError(400, f"this route takes a form, not JSON: {UPLOAD_ONLY}")
+        raise ApiError(400, f"this route takes a form, as curl -F sends it, and not JSON: {UPLOAD_ONLY}")
+
+
+async def _refuse_repeats(request: Request) -> None:
+    """FastAPI would keep the last value, and drop the others in silence."""
+    form = await request.form()
+    for name in schema.VideoRequest.model_fields.keys() - {"lora", "lora_scale"}:
+        if len(form.getlist(name)) > 1:
+            raise ApiError(400, f"{name} takes one value, not a list", param=name)

@@ -5,6 +5,7 @@ Both functions block while they read the headers of pictures. Uploads reach the 
 
 import contextlib
 import math
+import secrets
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
@@ -15,7 +16,7 @@ from calotype.client.files import USUAL_FPS
 from calotype.client.pictures import PictureSource
 from calotype.errors import InvalidRequestError
 from calotype.serve import fields
-from calotype.serve.errors import UPLOAD_ONLY, ApiError
+from calotype.serve.errors import ApiError
 from calotype.serve.schema import PASSED_ON, Edit, ImageRequest, ModelRequest, VideoRequest
 
 _LEAST_USUAL_STRENGTH = 0.6
@@ -35,13 +36,13 @@ def image_arguments(body: ImageRequest, info: ModelInfo, loras: Mapping[str, str
         raise ApiError(400, f"n must be at most {most}", param="n")
     arguments["num_outputs_per_prompt"] = body.n
     if body.partial_images:
-        arguments["preview_every"] = _preview_interval(body, info)
+        arguments["preview_every"] = _preview_interval(body, arguments, info)
     if isinstance(body, Edit):
         if body.image:
             _require("image", info)
             arguments["image"] = fields.pictures("image", body.image, info)
         elif arguments.keys().isdisjoint(fields.upload_fields(info)):
-            raise ApiError(400, f"image: {UPLOAD_ONLY}", param="image")
+            raise ApiError(400, "an edit needs an image", param="image")
         if body.mask is not None:
             _require("mask_image", info)
             arguments["mask_image"] = _open_mask(body.mask.file, info.config.max_input_pixels)
@@ -50,6 +51,8 @@ def image_arguments(body: ImageRequest, info: ModelInfo, loras: Mapping[str, str
 
 def video_arguments(body: VideoRequest, info: ModelInfo, loras: Mapping[str, str]) -> dict[str, Any]:
     arguments = _shared_arguments(body, "frames", info, loras)
+    if body.seed is None and info.defaults.get("seed") is None:  # so that even a video that fails has one
+        arguments["seed"] = secrets.randbits(32)
     if body.seconds is not None:
         if "num_frames" in arguments:
             raise ApiError(400, "give seconds or num_frames, not both", param="seconds")
@@ -134,9 +137,10 @@ def _require(argument: str, info: ModelInfo) -> None:
         raise ApiError(400, f"this model takes no {field}{hint}", param=field, code="unsupported_parameter")
 
 
-def _preview_interval(body: ImageRequest, info: ModelInfo) -> int:
+def _preview_interval(body: ImageRequest, arguments: Mapping[str, Any], info: ModelInfo) -> int:
     """As even a spread as still fits all partial images before the last step."""
-    steps = min(body.num_inference_steps or info.default_steps or 1, info.config.max_steps)
+    schedule = _as_list(arguments.get("timesteps") or arguments.get("sigmas"))
+    steps = min(len(schedule) or body.num_inference_steps or info.default_steps or 1, info.config.max_steps)
     if isinstance(body, Edit) and "strength" in info.arguments:  # only this share of the steps runs
         steps = math.ceil(steps * (body.strength or info.defaults.get("strength") or _LEAST_USUAL_STRENGTH))
     count = body.partial_images

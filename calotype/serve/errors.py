@@ -111,6 +111,8 @@ def _first_complaint(error: RequestValidationError) -> ApiError:
         return ApiError(400, f"the body must be a JSON object, sent as application/json: {complaint['msg']}")
     if name.removesuffix("[]") in ("image", "mask", "input_reference"):
         return ApiError(400, f"{name}: {UPLOAD_ONLY}", param=name)
+    if name == "size":
+        return ApiError(400, "size must match the pattern WIDTHxHEIGHT, as 1280x704 does, or be auto", param=name)
     if name in _ONLY_NEUTRAL:
         return ApiError(400, f"{name} {_ONLY_NEUTRAL[name]}", param=name, code="unsupported_parameter")
     return ApiError(400, f"{name}: {complaint['msg']}", param=name)

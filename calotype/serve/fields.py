@@ -13,17 +13,21 @@ from calotype.client.arguments import picture_arguments
 from calotype.client.pictures import PictureSource
 from calotype.config import unknown_name
 from calotype.serve.errors import UPLOAD_ONLY, ApiError
-from calotype.serve.schema import Form, ModelRequest
+from calotype.serve.schema import PASSED_ON, Form, ModelRequest
 
 _FOR_PYTHON = "is for the Python client"
+_IN_SIZE = "is part of size, as in 1280x704"
 _WITHHELD = {
-    "height": "is part of size",
-    "width": "is part of size",
+    "height": _IN_SIZE,
+    "width": _IN_SIZE,
     "mask_image": "is called mask here",
     "output_type": _FOR_PYTHON,
     "output_device": _FOR_PYTHON,
     "return_trajectory": _FOR_PYTHON,
 }
+_WITHIN_ENGINE_LIMITS = ("num_frames", "sigmas", "timesteps")
+_TIMES_THE_DEFAULT = 8
+_MOST_WITHOUT_DEFAULT = 4096
 _COUNT = re.compile(r"num_\w+_per_prompt")
 _PROMPT = re.compile(r"(\w+_)?prompt(_\d)?")
 _WORD = re.compile(r"[\w-]{1,40}", re.ASCII)
@@ -57,6 +61,8 @@ def extra_arguments(body: ModelRequest, info: ModelInfo) -> dict[str, Any]:
         name = field.removesuffix("[]") if is_form else field
         if name != field and (name in body.model_fields_set or name in arguments):
             raise ApiError(400, f"give {name} or {field}, not both", param=field)
+        if name in type(body).model_fields:
+            raise ApiError(400, f"{name} takes one value, not a list", param=field)
         _check_name(name, body, info)
         if name != field and not isinstance(value, list):
             value = [value]
@@ -91,7 +97,7 @@ def _check_name(name: str, body: ModelRequest, info: ModelInfo) -> None:
         raise ApiError(400, message, param=name, code="unsupported_parameter")
     if name in info.arguments:
         raise ApiError(400, f"{name} {_FOR_PYTHON}", param=name, code="unsupported_parameter")
-    known = {*type(body).model_fields, *plain_fields(info), *upload_fields(info)}
+    known = {*(type(body).model_fields.keys() - PASSED_ON), *plain_fields(info), *upload_fields(info)}
     raise ApiError(400, str(unknown_name("field", name[:100], known)), param=name, code="unknown_parameter")
 
 
@@ -101,14 +107,16 @@ def _from_text(name: str, value: Any, info: ModelInfo) -> Any:
         return [_from_text(name, item, info) for item in value]
     if isinstance(value, str) and not _takes_text(name, value, info):
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return json.loads(value.lower())  # Python's clients send True and False
     return value
 
 
 def _plain(name: str, value: Any, info: ModelInfo) -> Any:
     if isinstance(value, str) and _takes_text(name, value, info):
         return value
-    if all(map(_is_number, value if isinstance(value, list) else [value])):
+    numbers = value if isinstance(value, list) else [value]
+    if all(map(_is_number, numbers)):
+        _check_range(name, numbers, info.defaults.get(name))
         return value
     allowed = "a number, true, false or a list of numbers"
     if _PROMPT.fullmatch(name):
@@ -116,6 +124,16 @@ def _plain(name: str, value: Any, info: ModelInfo) -> Any:
     elif isinstance(info.defaults.get(name), str):
         allowed = f"a single word, such as {info.defaults[name]!r}"
     raise ApiError(400, f"over HTTP, {name} must be {allowed}", param=name)
+
+
+def _check_range(name: str, numbers: list[float], default: Any) -> None:
+    """Any number of a pipeline may be a size or a count, and one that is huge would cost the other callers."""
+    if name in _WITHIN_ENGINE_LIMITS:
+        return
+    most = max(_TIMES_THE_DEFAULT * abs(default), 100) if _is_number(default) else _MOST_WITHOUT_DEFAULT
+    least = 1 if name in ("fps", "frame_rate") else -most  # a low rate makes a long sound
+    if not all(least <= number <= most for number in numbers):
+        raise ApiError(400, f"over HTTP, {name} must be from {least:.0f} to {most:.0f}", param=name)
 
 
 def _takes_text(name: str, text: str, info: ModelInfo) -> bool:

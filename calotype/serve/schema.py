@@ -67,6 +67,13 @@ class Form(ModelRequest):
     lora: list[str] | None = Field(None, validation_alias=AliasChoices("lora", "lora[]"))
     lora_scale: list[Scale] | None = Field(None, validation_alias=AliasChoices("lora_scale", "lora_scale[]"))
 
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_unset(cls, form: Any) -> Any:
+        if not isinstance(form, dict):
+            return form
+        return {name: value for name, value in form.items() if value not in ("", [""])}
+
 
 class ImageRequest(ModelRequest):
     n: int = Field(1, ge=1)

@@ -95,7 +95,7 @@ class FolderShelf:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_root()
         for remains in root.glob(f"{_REMOVED}*"):  # of a server that was killed while it removed an entry
             shutil.rmtree(remains, ignore_errors=True)
         trial = root / f"{_REMOVED}{secrets.token_hex(8)}"
@@ -103,7 +103,7 @@ class FolderShelf:
         shutil.rmtree(trial, ignore_errors=True)
 
     def create(self, key: str) -> None:
-        self._root.mkdir(mode=0o700, exist_ok=True)  # someone may have cleaned it away
+        self._make_root()
         self._folder(key).mkdir()
 
     def write(self, key: str, name: str, content: bytes) -> None:
@@ -129,7 +129,12 @@ class FolderShelf:
         return Entry(key, {name: status.st_size for name, status in files.items()}, modified)
 
     def keys(self) -> list[str]:
-        return [path.name for path in self._root.glob("*/") if _KEY.fullmatch(path.name)]
+        self._make_root()
+        return list(filter(_KEY.fullmatch, os.listdir(self._root)))
+
+    def _make_root(self) -> None:
+        """Also after someone has cleaned it away."""
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _folder(self, key: str) -> Path:
         if not _KEY.fullmatch(key):  # it may be a caller's text

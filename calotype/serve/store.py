@@ -51,6 +51,8 @@ class Store:
         self._lives = {PICTURE: options.url_seconds, VIDEO: options.keep_video_seconds}
         self._shelf = _open_shelf(options.store_dir)
         self._thread = ThreadPoolExecutor(1, "store")
+        self._finished: dict[str, Entry] = {}  # they never change, so a count need not look at them again
+        self._tidying: asyncio.Task[int | None] | None = None
         self._unfetched: dict[str, float] = {}  # when this server finished each
 
     async def add(self, entries: Mapping[str, Files]) -> None:
@@ -60,24 +62,38 @@ class Store:
             self._make_room(sum(map(_size, entries.values())))
             for key, files in entries.items():
                 self._shelf.create(key)
-                self._write(key, files)
+                self._write(key, {_LEASE: b"", **files})
+                self._shelf.discard(key, _LEASE)
 
         await self._run(add)
         self._unfetched |= dict.fromkeys(entries, time.monotonic())
 
     async def begin(self, key: str, files: Files) -> None:
         """An entry that is still being made. It must be renewed within `LEASE_SECONDS`, until it is finished."""
-        await self._run(lambda: self._shelf.create(key))
-        await self.renew(key, files)
+
+        def begin() -> None:
+            self._shelf.create(key)
+            self._write(key, {_LEASE: b"", **files})
+
+        await self._run(begin)
 
     async def renew(self, key: str, files: Files) -> None:
-        await self._run(lambda: self._write(key, {_LEASE: b"", **files}))
+        def renew() -> None:
+            self._require_lease(key)
+            self._write(key, {_LEASE: b"", **files})
+
+        await self._run(renew)
 
     async def finish(self, key: str, files: Files) -> None:
         def finish() -> None:
-            self._shelf.write(key, _LEASE, b"")  # nothing makes way for an entry that has been deleted
+            before = self._require_lease(key)
             self._make_room(_size(files))
-            self._write(key, files)
+            try:
+                self._write(key, files)
+            except OSError:  # give a full disk its room back
+                for name in files.keys() - before.sizes.keys():
+                    self._shelf.discard(key, name)
+                raise
             self._shelf.discard(key, _LEASE)
 
         await self._run(finish)
@@ -85,7 +101,7 @@ class Store:
 
     async def read(self, key: str, name: str) -> Stored:
         def read() -> Stored:
-            entry = self._shelf.describe(key)  # first, so that the content is no older than the lease
+            entry = self._describe(key)  # first, so that the content is no older than the lease
             if self._has_expired(entry):
                 raise FileNotFoundError(key)
             return Stored(self._shelf.read(key, name), _is_leased(entry), self._expiry(entry))
@@ -104,6 +120,11 @@ class Store:
 
     async def tidy(self) -> int | None:
         """Remove what has expired. Returns the bytes of the finished entries that are left, if it can count them."""
+        if self._tidying is None or self._tidying.done():  # callers share one count, so a crowd delays no lease
+            self._tidying = asyncio.create_task(self._tidy())
+        return await asyncio.shield(self._tidying)
+
+    async def _tidy(self) -> int | None:
         try:
             return await self._run(lambda: self._make_room(0))
         except OSError as error:
@@ -128,6 +149,21 @@ class Store:
     async def _run(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
+    def _describe(self, key: str) -> Entry:
+        entry = self._shelf.describe(key)
+        self._finished.pop(key, None)
+        if not _is_leased(entry):
+            self._finished[key] = entry
+        return entry
+
+    def _require_lease(self, key: str) -> Entry:
+        """Once a lease has run out, callers may have been told that the entry will never be finished."""
+        entry = self._describe(key)
+        if not _is_leased(entry):
+            logger.warning("giving up %s, whose lease has run out", key)
+            raise FileNotFoundError(key)
+        return entry
+
     def _write(self, key: str, files: Files) -> None:
         for name, content in files.items():
             self._shelf.write(key, name, content)
@@ -136,12 +172,12 @@ class Store:
         """Returns the bytes that are then taken. It counts anew, because other servers may share the shelf."""
         if num_bytes > self._max_bytes:
             raise TooLargeError(f"{num_bytes} bytes, and this server stores {self._max_bytes}")
-        finished = []
-        for key in self._shelf.keys():  # noqa: SIM118
+        keys = set(self._shelf.keys())
+        self._finished = {key: entry for key, entry in self._finished.items() if key in keys}
+        for key in keys - self._finished.keys():
             with contextlib.suppress(FileNotFoundError):
-                finished.append(self._shelf.describe(key))
-        finished = sorted((entry for entry in finished if not _is_leased(entry)), key=lambda entry: entry.modified)
-        finished.sort(key=self._has_expired, reverse=True)
+                self._describe(key)
+        finished = sorted(self._finished.values(), key=lambda entry: (not self._has_expired(entry), entry.modified))
         total = num_bytes + sum(sum(entry.sizes.values()) for entry in finished)
         for entry in finished:
             if total <= self._max_bytes and not self._has_expired(entry):

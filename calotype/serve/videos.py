@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from calotype.client import AsyncJob, Result
 from calotype.client.files import USUAL_FPS
 from calotype.client.result import as_mp4
-from calotype.errors import describe
+from calotype.errors import EngineDeadError, describe
 from calotype.logs import Throttle, get_logger
 from calotype.serve import errors
 from calotype.serve.errors import ApiError
@@ -63,13 +63,10 @@ class Videos:
 
     async def start(self, video: Video, job: AsyncJob) -> None:
         """Returns once every server that shares the store can see it."""
-        try:
-            await self._store.begin(video.id, _record(video))
-        except BaseException:
-            job.abort()
-            raise
-        task = self._tasks[video.id] = asyncio.create_task(self._make(_Making(video.model_copy(), job)))
+        begun = asyncio.create_task(self._store.begin(video.id, _record(video)))
+        task = self._tasks[video.id] = asyncio.create_task(self._make(_Making(video.model_copy(), job), begun))
         task.add_done_callback(lambda _: self._tasks.pop(video.id))
+        await asyncio.shield(begun)  # the job goes on if the caller leaves now
 
     async def retrieve(self, video_id: str) -> Video:
         with errors.as_not_found("video"):
@@ -127,10 +124,11 @@ class Videos:
         while self._tasks:
             await asyncio.wait(self._tasks.values())
 
-    async def _make(self, making: _Making) -> None:
+    async def _make(self, making: _Making, begun: asyncio.Task[None]) -> None:
         following = asyncio.create_task(self._follow(making))
         try:
-            with contextlib.suppress(FileNotFoundError):  # another server has deleted it
+            with contextlib.suppress(FileNotFoundError):  # another server has deleted it, or its lease has run out
+                await begun
                 await self._report_progress(making, following)
                 await self._store_outcome(making, following)
         except OSError as error:  # its lease runs out, and then it counts as interrupted
@@ -200,6 +198,8 @@ class Videos:
     def _explain(self, error: Exception, request_id: str) -> VideoError:
         if isinstance(error, TooLargeError):
             return VideoError(code="too_large", message=f"the video takes {error}")
+        if isinstance(error, EngineDeadError):
+            return _INTERRUPTED
         refusal = errors.explain(error, request_id, self._loras)
         return VideoError(code=refusal.code or refusal.kind, message=refusal.detail)
 

@@ -152,3 +152,21 @@ def test_a_server_starts_from_a_file_alone(tmp_path):
                 eventually(lambda: b'"shapes"' in listed_models(), seconds=120)
             finally:
                 server.terminate()
+
+
+def test_typed_flags_win_over_the_files_set_table(command):
+    Path("c.toml").write_text(GENERATE + "seed = 1\n")
+    assert command("generate", "--config", "c.toml", "--seed", 5).arguments["seed"] == 5
+
+
+def test_an_origin_is_read_as_browsers_send_it():
+    keys = {"model": "demo", "cors_origin": ["https://Example.com:443/", "*"]}
+    assert serve.settings_from(keys).http.cors_origins == ["https://example.com", "*"]
+    with pytest.raises(InvalidRequestError, match="such as https://example"):
+        serve.settings_from(keys | {"cors_origin": "example.com"})
+
+
+@pytest.mark.parametrize("keys", [{"api-key": "${CALOTYPE_API_KEY}"}, {"api-key": "$KEY"}, {"store-dir": "$HOME/a"}])
+def test_a_variable_is_not_taken_for_a_value(keys):
+    with pytest.raises(InvalidRequestError, match="not expanded"):
+        serve.settings_from({"model": "demo"} | keys)

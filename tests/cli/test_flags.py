@@ -95,3 +95,8 @@ def test_short_names_of_dtypes(short, name, command):
 )
 def test_set_reads_json_python_and_text(text, value, command):
     assert command("generate", "demo", "x", "--set", text).arguments == {text.partition("=")[0]: value}
+
+
+@pytest.mark.parametrize("text", ["None", "True", "1,2"])
+def test_a_prompt_is_not_read_as_python(text, command):
+    assert command("generate", "demo", "a", "--set", f"negative_prompt={text}").arguments["negative_prompt"] == text

@@ -109,3 +109,15 @@ def test_only_listed_origins_may_call_from_a_page(server, guarded):
         refused = keyless.get("/v1/models", headers={"Origin": "https://front.example"})
     assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, "https://front.example")
     assert "x-request-id" in refused.headers["access-control-expose-headers"]
+
+
+def test_a_form_may_have_blank_fields_and_pythons_flags(server):
+    blanks = dict.fromkeys(["lora", "lora_scale", "seed", "flow_shift", "size"], "") | {"use_kv_cache": "False"}
+    assert server.http.post(EDITS, data={"prompt": "a"} | blanks, files={"image": png(noise())}).status_code == 200
+
+
+def test_partial_images_are_spread_over_a_callers_sigmas(server):
+    extras = {"sigmas": np.linspace(1, 0.1, 12).tolist()}
+    info = dataclasses.replace(server.client.info, default_steps=50)
+    body = Generation(prompt="a", stream=True, partial_images=3, **extras)
+    assert image_arguments(body, info, {})["preview_every"] == 3

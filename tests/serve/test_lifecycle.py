@@ -1,5 +1,6 @@
 """Starting, failing and stopping, and the install without the extra."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -12,6 +13,7 @@ import openai
 import pytest
 
 import calotype
+from calotype.serve import service
 from tests.serve.support import (
     CALOTYPE,
     ENDLESS,
@@ -185,6 +187,7 @@ def test_bad_options_are_refused_before_loading(tmp_path):
     (tmp_path / "ink.safetensors").touch()
     assert "ink.safetensors is damaged" in complaint(tmp_path, *HTTP, "--lora", f"ink={tmp_path / 'ink.safetensors'}")
     assert "not empty" in complaint(tmp_path, *HTTP, key="")
+    assert "--port needs --http" in complaint(tmp_path, "--no-http", "--port", 9)
     assert "positive" in complaint(tmp_path, *HTTP, "--url-seconds", "nan")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in complaint(tmp_path, "--http", "--port", taken.getsockname()[1])
@@ -216,3 +219,22 @@ def test_a_sleeping_engine_is_unavailable(server):
     finally:
         server.client.wake_up()
     assert server.health() == (200, "ready")
+
+
+@pytest.mark.full
+def test_an_engine_that_stays_unresponsive_is_not_live(model, monkeypatch):
+    async def watch():
+        served = service.Service(model, {"device": "cpu"})
+        await served.until_loaded()
+        engine = (await served.client.stats())["engine_pid"]
+        os.kill(engine, signal.SIGSTOP)
+        try:
+            state, _ = await served.look()
+            assert (state, served.is_live(state)) == ("unresponsive", True)
+            monkeypatch.setattr(service, "_HUNG_SECONDS", 0)
+            assert not served.is_live(state)
+        finally:
+            os.kill(engine, signal.SIGCONT)
+            await served.stop(None, PATIENCE)
+
+    asyncio.run(watch())

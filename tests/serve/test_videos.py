@@ -1,9 +1,12 @@
 """OpenAI's videos API through the official package, with the Python client as the reference."""
 
+import asyncio
+import errno
 import io
 import json
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -12,6 +15,10 @@ import numpy as np
 import openai
 import pytest
 
+from calotype.serve import shelves
+from calotype.serve.options import HttpOptions
+from calotype.serve.store import Store
+from calotype.serve.videos import Videos
 from tests.serve.support import ENDLESS, GENERATIONS, HTTP, PATIENCE, VIDEOS, Server, noise, opened, png, refusal
 from tests.support import assert_idle, checkpoint, eventually, steering, with_defaults
 
@@ -139,6 +146,7 @@ def test_a_failure_is_a_status_and_its_cause_is_only_logged(server):
     steering.arm("decode", "raise", prompt="doomed")
     video = made(server, "doomed")
     assert (video.status, video.error.code) == ("failed", "server_error")
+    assert video.seed is not None
     assert "injected" not in video.error.message
     server.wait_for(f"request {video.error.message.split()[1]}: .*injected fault in decode")
 
@@ -166,6 +174,9 @@ def test_the_list_has_pages_in_both_orders(server):
         ({"last_image": "last.png"}, "not read"),
         ({"image": "first.png"}, "input_reference"),
         ({"num_videos_per_prompt": 2}, "a request of its own"),
+        ({"seed[]": 3}, "one value"),
+        ({"seed": [3, 4]}, "one value"),
+        ({"max_sequence_length": 2_000_000}, "over HTTP, max_sequence_length must be from -128 to 128"),
         ({"frames": 5}, "did you mean 'num_frames'"),
     ],
 )
@@ -206,7 +217,7 @@ def test_servers_share_a_folder_and_it_outlasts_them(server, wan, store):
     with Server(wan, *HTTP, "--store-dir", store) as restarted:  # it answers while its model loads
         assert restarted.videos.retrieve(finished.id) == finished
         assert restarted.videos.download_content(finished.id).read() == content
-        assert restarted.videos.retrieve(cut_short.id).error.code == "unavailable"
+        assert restarted.videos.retrieve(cut_short.id).error.code == "interrupted"
 
 
 def put(store, record, age=0, **files):
@@ -235,6 +246,35 @@ def test_records_of_version_1_of_a_killed_server_of_a_later_release_and_of_yeste
     refusal(server.http.get(f"{VIDEOS}/{put(store, STORED_BY_VERSION_1, age=86_401)}"), 404)
     server.metric("stored_bytes")  # which tidies
     assert not (store / video_id).exists()
+
+
+def test_a_video_that_has_been_called_interrupted_stays_so(server, store):
+    video = endless(server)
+    eventually(lambda: server.videos.retrieve(video.id).status == "in_progress", PATIENCE)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        for file in (store / video.id).iterdir():
+            os.utime(file, (time.time() - 61,) * 2)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert_idle(server.client)
+    assert server.videos.retrieve(video.id).error.code == "interrupted"
+
+
+def test_a_full_disk_gets_its_room_back(tmp_path, monkeypatch):
+    store = Store(HttpOptions("wan", store_dir=tmp_path))
+    key = Videos.new_id()
+
+    def write_unless_full(path, content):
+        if path.name == "second":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        path.write_bytes(content)
+
+    asyncio.run(store.begin(key, {"record": b"queued"}))
+    monkeypatch.setattr(shelves, "write_file", write_unless_full)
+    with pytest.raises(OSError, match="No space"):
+        asyncio.run(store.finish(key, {"first": b"1", "second": b"2", "record": b"completed"}))
+    assert {file.name: file.read_bytes() for file in (tmp_path / key).iterdir()} == {"lease": b"", "record": b"queued"}
 
 
 def test_a_store_that_cannot_be_written_refuses_the_request_and_leaves_no_job(server, store):
