@@ -131,7 +131,7 @@ class Videos:
                 await begun
                 await self._report_progress(making, following)
                 await self._store_outcome(making, following)
-        except OSError as error:  # its lease runs out, and then it counts as interrupted
+        except (OSError, TooLargeError) as error:  # its lease runs out, and then it counts as interrupted
             logger.error("request %s: cannot store %s: %s", making.job.id, making.video.id, describe(error))
         finally:
             following.cancel()
