@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# setuptools prints a long notice about every editable install.
+INSTALL := $(BIN)/python -W 'ignore:Editable installation' -m pip install --quiet --constraint constraints.txt --editable
 # xdist would run the files with the fewest tests last, and the soak is one of them.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # The GPU targets use an environment that already has a CUDA build of torch, if one is named.
@@ -15,7 +17,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -26,7 +28,7 @@ test: $(INSTALLED)
 
 # Only these tests need Ray, which is large.
 $(VENV)/.ray: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,ray]'
+	$(INSTALL) '.[dev,ray]'
 	touch $@
 
 test-full: $(VENV)/.ray
