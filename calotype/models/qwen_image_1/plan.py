@@ -21,6 +21,7 @@ STRIDE = 16
 LATENT_CHANNELS = 16
 
 _USUAL_SIDE = 1024
+_USUAL_PROMPT_TOKENS = 512
 # The edit models were trained with these very words.
 _EDITING = (
     "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, texture, objects, "
@@ -47,7 +48,7 @@ class Qwen1Arguments(RepaintArguments):
     negative_prompt: str | None = None
     true_cfg_scale: float = 4.0
     guidance_scale: float | None = None
-    max_sequence_length: Annotated[int, checks.integer(1, 1024)] = 512
+    max_sequence_length: Annotated[int, checks.integer(1, 1024)] = _USUAL_PROMPT_TOKENS
     attention_kwargs: AttentionOptions = None
 
 
@@ -165,7 +166,8 @@ class EditPlanner(QwenImage1Planner):
             tokens = PICTURE_TOKEN * self._vision.tokens(*picture.size)
             slots += f"{self._picture_label.format(number)}<|vision_start|>{tokens}<|vision_end|>"
         ids = tuple(self._tokenizer.encode(f"{_EDITING}{slots}{text}{END_OF_TURN}"))
-        if call.has("max_sequence_length") and len(ids) - _EDITING_TOKENS > arguments.max_sequence_length:
+        is_chosen = arguments.max_sequence_length != _USUAL_PROMPT_TOKENS  # a result's settings give the default too
+        if is_chosen and len(ids) - _EDITING_TOKENS > arguments.max_sequence_length:
             call.warn("max_sequence_length has no effect: the edit models read the whole prompt")
         return Prompt(length=len(ids) - _EDITING_TOKENS, ids=ids, kept=(_EDITING_TOKENS, len(ids)), sees_pictures=True)
 
