@@ -41,7 +41,8 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(service: Service, options: HttpOptions, store: Store, videos: Videos, metrics: Metrics) -> FastAPI:
+def make_app(service: Service, options: HttpOptions, store: Store, metrics: Metrics) -> FastAPI:
+    """Its `state.videos` has the running videos, for which a server waits before it stops."""
     app = FastAPI(title="Calotype", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -51,8 +52,9 @@ def make_app(service: Service, options: HttpOptions, store: Store, videos: Video
         app.add_exception_handler(kind, refuse)
 
     model = ServedModel(service, options)
+    app.state.videos = Videos(store, options)
     _add_images(app.router, model, options, store)
-    _add_videos(app.router, model, videos)
+    _add_videos(app.router, model, app.state.videos)
     _add_status(app.router, model, service, metrics)
     _add_page(app.router)
     return app

@@ -20,9 +20,10 @@ class Site:
 
     def __init__(self, service: Service, options: HttpOptions, store: Store, connections: Connections) -> None:
         self._store = store
-        self._videos = Videos(store, options)
         metrics = Metrics(service, store)
-        self.asgi = Middleware(make_app(service, options, store, self._videos, metrics), options, metrics, connections)
+        app = make_app(service, options, store, metrics)
+        self._videos: Videos = app.state.videos
+        self.asgi = Middleware(app, options, metrics, connections)
         self._sweeping = asyncio.create_task(store.sweep())
 
     async def deliver(self) -> None:
