@@ -104,13 +104,14 @@ class EngineServer:
         try:
             self._open_public_socket()
             engine = self._engine = await on_own_thread(lambda: DiffusionEngine.make_engine(self._config))
+            welcome = messages.round_trip(Welcome(model_info(engine.planner, self._config)))
         except CalotypeError as error:
             self._announce(Failure(error_name(error), describe(error)))
             return
         except Exception as error:
             self._announce(Failure("EngineDeadError", f"cannot start: {describe(error)}"))
             return
-        self._announce(Welcome(model_info(engine.planner, self._config)))
+        self._announce(welcome)
         cause = await asyncio.shield(asyncio.wrap_future(engine.ended))
         if not self._stopped.is_set():
             self._announce(Failure("EngineDeadError", str(cause)))

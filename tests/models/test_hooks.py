@@ -61,6 +61,8 @@ def test_own_guidance_a_refiner_and_a_stochastic_solver(options, tmp_path):
     model = shutil.copytree(checkpoint(DEV), tmp_path / "model")
     update_json(model / "scheduler" / "scheduler_config.json", stochastic_sampling=True)
     with calotype.Client(model, device="cpu", family="tests.models.hooked_plan.HookedPlanner", **options) as client:
+        assert client.info.defaults["third_prompt"] is None
+        assert client.info.defaults["num_inference_steps"] == 28
         for call, job in [(call, client.submit(**call)) for call in CALLS]:
             wanted = reference(model, **call)
             assert np.abs(wanted - expected(DEV, call)).max() > 0.02
@@ -70,3 +72,9 @@ def test_own_guidance_a_refiner_and_a_stochastic_solver(options, tmp_path):
         with pytest.raises(calotype.GenerationError, match="a fault in the family's guidance"):
             client.generate(**CALLS[0] | {"prompt": "doomed"})
         assert client.stats()["restarts"] == 0
+
+
+@pytest.mark.full
+def test_a_family_that_cannot_be_described_to_clients_fails_to_start():
+    with pytest.raises(calotype.EngineDeadError, match=r"cannot start: .*only plain values"):
+        calotype.Client(checkpoint(DEV), device="cpu", family="tests.models.hooked_plan.MuddledPlanner")
