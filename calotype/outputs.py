@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from calotype.errors import describe, error_name
 from calotype.handle import TensorHandle
+from calotype.scalars import is_number
 
 MediaKind = Literal["images", "frames", "audios"]
+USUAL_FPS = 16
+FRAME_RATE_ARGUMENTS = ("fps", "frame_rate")
+
+
+def frame_rate_of(arguments: Mapping[str, Any]) -> float | None:
+    """For a pipeline that takes its frame rate as an argument. The planner refuses one that is no number."""
+    rates = (arguments.get(name) for name in FRAME_RATE_ARGUMENTS)
+    return next((rate for rate in rates if rate and is_number(rate)), None)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     import av
     from av.container import OutputContainer
 
-USUAL_FPS = 16
 FAST_PNG = {"compress_type": zlib.Z_RLE}
 """A decoder's grain leaves few repeats to find, so looking for none is four times as fast and about as small."""
 SUFFIXES = {

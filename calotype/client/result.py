@@ -12,6 +12,7 @@ from PIL import Image
 from calotype.atomic import write_file
 from calotype.client import files
 from calotype.errors import InvalidRequestError
+from calotype.outputs import USUAL_FPS
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +120,7 @@ class Result:
 def as_mp4(result: Result, index: int, fps: float | None = None) -> bytes:
     frames = [_as_picture(frame) for frame in result.frames[index]]
     sound = None if result.audios is None else result._sound(index)
-    return files.encode_video(frames, fps or result.rate or files.USUAL_FPS, sound)
+    return files.encode_video(frames, fps or result.rate or USUAL_FPS, sound)
 
 
 def to_pictures(pixels: np.ndarray) -> list[Any]:

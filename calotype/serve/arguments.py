@@ -12,15 +12,15 @@ from typing import Any, BinaryIO
 from PIL import Image
 
 from calotype.client import ModelInfo
-from calotype.client.files import USUAL_FPS
 from calotype.client.pictures import PictureSource
 from calotype.errors import InvalidRequestError
+from calotype.outputs import USUAL_FPS, frame_rate_of
 from calotype.serve import fields
 from calotype.serve.errors import ApiError
 from calotype.serve.schema import PASSED_ON, Edit, ImageRequest, ModelRequest, VideoRequest
 
 _LEAST_USUAL_STRENGTH = 0.6
-_FIELD_OF_ARGUMENT = {"mask_image": "mask", "width": "size", "height": "size", "num_frames": "seconds"}
+_SET_THROUGH = {"width": "size", "height": "size", "num_frames": "seconds"}
 _OTHER_GUIDANCE = {"guidance_scale": "true_cfg_scale", "true_cfg_scale": "guidance_scale"}
 _WHERE_TO_ASK = {
     "images": "this model makes pictures; use /v1/images/generations",
@@ -59,17 +59,13 @@ def video_arguments(body: VideoRequest, info: ModelInfo, loras: Mapping[str, str
         _require("num_frames", info)
         arguments["num_frames"] = _nearest_length(body.seconds * frame_rate(arguments, info), info.frame_multiple)
     if body.input_reference is not None:
-        if "image" not in info.arguments:
-            message = "this model takes no input_reference"
-            raise ApiError(400, message, param="input_reference", code="unsupported_parameter")
+        _require("image", info)
         arguments["image"] = fields.pictures("input_reference", [body.input_reference], info)
     return arguments
 
 
 def frame_rate(arguments: Mapping[str, Any], info: ModelInfo) -> float:
-    """Some pipelines take it as an argument. The engine refuses one that is no number."""
-    rates = (arguments.get("fps"), arguments.get("frame_rate"), info.frame_rate)
-    return next((rate for rate in rates if isinstance(rate, int | float) and 0 < rate < 1e6), USUAL_FPS)
+    return frame_rate_of(arguments) or info.frame_rate or USUAL_FPS
 
 
 def _nearest_length(frames: float, multiple: int) -> int:
@@ -95,8 +91,8 @@ def _shared_arguments(body: ModelRequest, kind: str, info: ModelInfo, loras: Map
 
 
 def _loras(body: ModelRequest, loras: Mapping[str, str]) -> list[tuple[str, float]]:
-    names = _as_list(body.lora)
-    scales = _as_list(body.lora_scale)
+    names = [] if body.lora is None else fields.as_list(body.lora)
+    scales = [] if body.lora_scale is None else fields.as_list(body.lora_scale)
     if scales and not names:
         raise ApiError(400, "lora_scale needs lora", param="lora_scale")
     if scales and len(scales) != len(names):
@@ -104,12 +100,6 @@ def _loras(body: ModelRequest, loras: Mapping[str, str]) -> list[tuple[str, floa
     if not loras.keys() >= set(names):
         raise ApiError(400, f"unknown LoRA; this server offers {', '.join(loras) or 'none'}", param="lora")
     return [(loras[name], scale) for name, scale in zip(names, scales or [1.0] * len(names), strict=True)]
-
-
-def _as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]
 
 
 def _check_combinations(body: ImageRequest, info: ModelInfo) -> None:
@@ -131,7 +121,7 @@ def _check_combinations(body: ImageRequest, info: ModelInfo) -> None:
 
 def _require(argument: str, info: ModelInfo) -> None:
     if argument not in info.arguments:
-        field = _FIELD_OF_ARGUMENT.get(argument, argument)
+        field = _SET_THROUGH.get(argument) or fields.field_of(argument, info)
         other = _OTHER_GUIDANCE.get(argument)
         hint = f"; its guidance is {other}" if other in info.arguments else ""
         raise ApiError(400, f"this model takes no {field}{hint}", param=field, code="unsupported_parameter")
@@ -139,7 +129,7 @@ def _require(argument: str, info: ModelInfo) -> None:
 
 def _preview_interval(body: ImageRequest, arguments: Mapping[str, Any], info: ModelInfo) -> int:
     """As even a spread as still fits all partial images before the last step."""
-    schedule = _as_list(arguments.get("timesteps") or arguments.get("sigmas"))
+    schedule = fields.as_list(arguments.get("timesteps") or arguments.get("sigmas") or [])
     steps = min(len(schedule) or body.num_inference_steps or info.default_steps or 1, info.config.max_steps)
     if isinstance(body, Edit) and "strength" in info.arguments:  # only this share of the steps runs
         steps = math.ceil(steps * (body.strength or info.defaults.get("strength") or _LEAST_USUAL_STRENGTH))

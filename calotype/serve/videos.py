@@ -12,10 +12,10 @@ from PIL import Image
 from pydantic import BaseModel, ValidationError
 
 from calotype.client import AsyncJob, Result
-from calotype.client.files import USUAL_FPS
 from calotype.client.result import as_mp4
 from calotype.errors import EngineDeadError, describe
 from calotype.logs import Throttle, get_logger
+from calotype.outputs import USUAL_FPS
 from calotype.serve import errors
 from calotype.serve.errors import ApiError
 from calotype.serve.options import HttpOptions

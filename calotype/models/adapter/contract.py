@@ -1,6 +1,6 @@
 """What the adapter's two halves tell each other: the workers once, and the planner for each request."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,6 @@ OWN = ""
 
 def selectors_of(task: str) -> set[str]:
     return set(task.split("+")) - {OWN}
-
-
-def frame_rate_of(arguments: Mapping[str, Any]) -> float | None:
-    """For a pipeline that takes its frame rate as an argument."""
-    return arguments.get("fps") or arguments.get("frame_rate")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from calotype.models.adapter.loras import needs_own_loader
 from calotype.models.adapter.modular import CalledAsPlain, modular_signature
 from calotype.models.adapter.source import Signature, read_call
 from calotype.models.adapter.tasks import Task
+from calotype.outputs import USUAL_FPS
 
 _SAMPLING_RATES = (
     "vocoder.config.output_sampling_rate",
@@ -26,7 +27,6 @@ _SAMPLING_RATES = (
     "vae.config.sampling_rate",
     "vae.config.sample_rate",
 )
-_USUAL_FPS = 16
 _ENLARGES = re.compile("Upscale|SuperResolution")
 
 
@@ -57,7 +57,7 @@ def describe_tasks(tasks: Mapping[str, Task], ip_adapter_scale: float | None, ma
 
 
 def frame_rate(pipeline: Any) -> float:
-    return getattr(pipeline, "fps", _USUAL_FPS)
+    return getattr(pipeline, "fps", USUAL_FPS)
 
 
 def sampling_rate(pipeline: Any) -> int | None:

@@ -12,7 +12,7 @@ from calotype.inputs.attachments import CONTROLNET, IMAGE_ENCODER
 from calotype.loader.components import Loader
 from calotype.loader.lora.converter import Converter
 from calotype.models.adapter.calling import Row, prepare_inputs
-from calotype.models.adapter.contract import PipelineCall, frame_rate_of
+from calotype.models.adapter.contract import PipelineCall
 from calotype.models.adapter.describing import describe_tasks, frame_rate, sampling_rate
 from calotype.models.adapter.ip_adapters import IPAdapters
 from calotype.models.adapter.loras import PipelineLoRAs, needs_own_loader
@@ -25,6 +25,7 @@ from calotype.models.adapter.source import Signature
 from calotype.models.adapter.tasks import find_tasks
 from calotype.models.base.family import Decoded, WholeFamily, finite
 from calotype.models.base.state import DiffusionRequestState
+from calotype.outputs import frame_rate_of
 from calotype.request import LoRAFile
 
 

@@ -24,8 +24,9 @@ from calotype.models.adapter.checks import (
     settle_control_size,
     settle_controlnets,
 )
-from calotype.models.adapter.contract import OWN, PipelineCall, Report, frame_rate_of, selectors_of
+from calotype.models.adapter.contract import OWN, PipelineCall, Report, selectors_of
 from calotype.models.adapter.source import find_call
+from calotype.outputs import frame_rate_of
 from calotype.request import DiffusionRequest, Plan
 
 _NATIVE_OPTIONS = (
@@ -132,7 +133,8 @@ class AdapterPlanner(Planner):
         defaults: dict[str, Any] = {}
         for task in [*self._report.tasks, OWN]:
             defaults |= self._for_task(task)._settle({})
-        return {name: value for name, value in defaults.items() if name not in self._refusals()}
+        refused = self._refusals()
+        return {name: value for name, value in defaults.items() if name not in refused}
 
     def parameters(self) -> dict[str, Parameter]:
         plain = (name for name in self._types if name not in self.input_names)
