@@ -289,10 +289,11 @@ def test_fp8_through_the_fused_chains_and_on_a_gpu_without_fp8_units(tmp_path_fa
     model = small_model("flux2-klein", tmp_path_factory)
     call = example_call("flux2-klein") | {"seed": 0, "num_inference_steps": 1, "output_type": "np"}
     with start(model, offload="blocks", quantization="fp8", attention_backend="torch") as client:
+        (at_start,) = client.collective_rpc("triton_forms")  # its checks launch every chain, used or not
         expected = oracle(quantised_stock(model, "fp8", activations=True), **call)
         assert psnr(client.generate(**call).images, expected) > psnr(expected, oracle(model, **call)) + 6
-        forms = {form.partition("(")[0] for form in client.collective_rpc("triton_forms")[0]}
-        assert forms >= {"_norm_modulate_fp8", "_activate_fp8"}
+        forms = set(client.collective_rpc("triton_forms")[0]) - set(at_start)  # the interpreter's follow the size
+        assert {form.partition("(")[0] for form in forms if "float8" in form} == {"residual_norm", "activate"}
     with start(model, "tests.simgpu.planted.Ampere", quantization="fp8", **PLAIN) as client:
         assert not client.stats()["fp8_products"]
         assert_close(client.generate(**call).images, oracle(quantised_stock(model, "fp8"), **call))
