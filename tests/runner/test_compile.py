@@ -2,7 +2,6 @@
 
 import pytest
 
-import calotype
 from tests.support import QWEN, SMALL, assert_all_match, assert_close, checkpoint, load_stock, oracle, picture, steering
 from tests.support.families import TEXT
 from tests.support.loras import make_lora
@@ -50,7 +49,7 @@ def test_compiled_blocks_serve_any_size_prompt_and_batch(family, calls, options,
 def test_compiled_blocks_follow_their_weights_as_they_are_offloaded():
     model = checkpoint(num_layers=5)
     runner = "tests.memory.host_offload.OffloadingRunner"
-    with calotype.Client(model, compile=True, diffusion_model_runner_cls=runner) as client:
+    with steering.start(model, compile=True, diffusion_model_runner_cls=runner) as client:
         (before,) = client.collective_rpc("copies")
         assert_all_match(client, model, QWEN_CALLS)
         assert client.collective_rpc("copies")[0] >= before + 5 * SMALL["num_inference_steps"]
