@@ -90,10 +90,20 @@ class EngineServer:
         self._socket.close(linger=_FAREWELL_MILLISECONDS)
         self._context.term()
         for listener in self._listeners:
-            listener.path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                listener.path.unlink()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.append(asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._stop_if_failed)
+        self._tasks.append(task)
+
+    def _stop_if_failed(self, task: asyncio.Task[None]) -> None:
+        """Clients would wait for ever for the work of a task that has died."""
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._stopped.set()
+            logger.error("the engine process has failed", exc_info=error)
+            self._announce(Failure("EngineDeadError", f"the engine process has failed: {describe(error)}"))
 
     async def _run_engine(self) -> None:
         """After a failure the process stays, to tell each client the cause, until its owner ends it."""
@@ -132,7 +142,7 @@ class EngineServer:
         while True:
             await asyncio.sleep(_RESTORE_SECONDS)
             for listener in self._listeners:
-                if not listener.path.exists():
+                if not os.path.exists(listener.path):  # `Path.exists` raises in a folder that cannot be searched
                     with _for_this_user_alone():
                         listener.restore()
 

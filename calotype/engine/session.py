@@ -186,15 +186,13 @@ class ClientSession:
 
     async def _answer(self, engine: DiffusionEngine, call: Call) -> None:
         try:
-            value = await self._call(engine, call)
+            plain, handles = values.pack(await self._call(engine, call))
+            for handle in handles:
+                engine.budget.add_result(self._client_id, handle)
+                self._held[handle.key] = handle
+            self.send(Reply(call.call_id, plain, handles))
         except Exception as error:
             self._refuse(call.call_id, error)
-            return
-        plain, handles = values.pack(value)
-        for handle in handles:
-            engine.budget.add_result(self._client_id, handle)
-            self._held[handle.key] = handle
-        self.send(Reply(call.call_id, plain, handles))
 
     async def _call(self, engine: DiffusionEngine, call: Call) -> Any:
         match call:
