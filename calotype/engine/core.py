@@ -279,9 +279,11 @@ class EngineCore:
             with contextlib.suppress(Exception):  # all that matters now is that their callers get an answer
                 command()
         error = EngineDeadError(str(self._error))
-        self._router.fail_all(error)
-        self._rpcs.fail_all(error)
-        self._updates.fail_all(error)
+        for waiters in (self._router, self._rpcs, self._updates):
+            try:
+                waiters.fail_all(error)
+            except Exception:  # the fault that ended the loop may strike again, and `ended` must still be set
+                logger.exception("cannot answer every caller")
         listening = []
         for replica in self._replicas:
             if replica.is_ready:

@@ -32,6 +32,7 @@ from calotype.inputs.lora_files import find_merged_loras
 from calotype.inputs.update_files import with_files
 from calotype.ipc import messages
 from calotype.ipc.messages import Rpc
+from calotype.ipc.threads import call_for_loop
 from calotype.logs import get_logger
 from calotype.models.registry import choose_planner
 from calotype.outputs import DiffusionOutput, RequestOutput
@@ -207,7 +208,7 @@ class DiffusionEngine:
     async def step_streaming(self, request: DiffusionRequest) -> AsyncGenerator[list[RequestOutput], None]:
         """Submit without blocking the event loop, and yield `postprocess_output` of each output."""
         local = await self.intake.async_fetch_loras(self.intake.hold_inputs(request))
-        outputs = await asyncio.to_thread(self.async_add_req_and_stream_response, local)
+        outputs = await asyncio.to_thread(call_for_loop, lambda: self.async_add_req_and_stream_response(local))
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 yield self.postprocess_output(request, output)

@@ -24,6 +24,7 @@ from calotype.errors import (
     InvalidRequestError,
     describe,
     error_name,
+    sendable,
 )
 from calotype.ipc import messages, process
 from calotype.ipc.messages import (
@@ -124,7 +125,7 @@ class EngineServer:
         self._announce(welcome)
         cause = await asyncio.shield(asyncio.wrap_future(engine.ended))
         if not self._stopped.is_set():
-            self._announce(Failure("EngineDeadError", str(cause)))
+            self._announce(Failure("EngineDeadError", sendable(str(cause))))
 
     def _open_public_socket(self) -> None:
         if self._config.socket_path is None:
@@ -160,7 +161,8 @@ class EngineServer:
                     raise messages.ProtocolError("a message is one frame")
                 self._handle(identity, self._decode(frames[0]))
             except Exception as error:
-                logger.debug("refused a message", exc_info=True)
+                is_clients_fault = isinstance(error, messages.ProtocolError | ProcessLookupError)
+                logger.log(logging.DEBUG if is_clients_fault else logging.ERROR, "refused a message", exc_info=True)
                 self._send(identity, messages.encode(Failure("ProtocolError", describe(error))))
             await asyncio.sleep(0)  # a flood of messages must not starve the outputs
 

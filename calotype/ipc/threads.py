@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -37,13 +37,21 @@ class ThreadsBySize:
         """If this is cancelled before `work` has begun, it never does."""
         pool = next(pool for lane, pool in self._pools.items() if num_bytes <= lane.max_bytes)
         pending = [work]  # the pool lets go of what it is given only after the answer, and inputs must be free by then
-        return await asyncio.wrap_future(pool.submit(lambda: pending.pop()()))
+        return await asyncio.wrap_future(pool.submit(lambda: call_for_loop(pending.pop())))
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:
     """For work that can take minutes."""
     thread = ThreadPoolExecutor(1)
     try:
-        return await asyncio.wrap_future(thread.submit(work))
+        return await asyncio.wrap_future(thread.submit(call_for_loop, work))
     finally:
         thread.shutdown(wait=False)
+
+
+def call_for_loop(work: Callable[[], T]) -> T:
+    """Call `work` on behalf of a task. asyncio loses a `StopIteration`, and takes a `CancelledError` for the task's."""
+    try:
+        return work()
+    except (StopIteration, CancelledError) as error:
+        raise RuntimeError(f"unexpected {type(error).__name__}") from error
